@@ -1,0 +1,1 @@
+"""Hydra config groups. They install as `batchloom.conf`."""

@@ -1,0 +1,1 @@
+"""Fast, exact batching for tables, sequences and graphs."""

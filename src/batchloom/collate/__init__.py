@@ -1,0 +1,1 @@
+"""Collates: how the rows of a batch become tensors."""

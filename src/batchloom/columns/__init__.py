@@ -1,0 +1,1 @@
+"""Columns of rows: the tree walker, `Ragged`, gathers and the column store."""

@@ -1,0 +1,1 @@
+"""Loaders: they follow a plan over columns or over a dataset."""

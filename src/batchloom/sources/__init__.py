@@ -1,0 +1,1 @@
+"""Sources: from files to splits of columns."""

@@ -1,0 +1,1 @@
+"""Small reference models that the commands train."""
