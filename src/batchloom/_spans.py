@@ -1,5 +1,7 @@
 """Arithmetic on runs of consecutive positions, which describe both ragged rows and the batches of a plan."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -25,3 +27,22 @@ def positions(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     found = (starts + lengths - lengths.cumsum()).repeat(lengths)
     found += np.arange(len(found))
     return found
+
+
+def round_up(length: Any, multiple: int | None) -> Any:
+    """Round an integer, or an array of them, up to a multiple."""
+    return length if multiple is None else -(-length // multiple) * multiple
+
+
+def fill_in_order(offsets: np.ndarray, capacity: int) -> list[int]:
+    """Put runs, in order, into bins of `capacity` that each can hold. Return each bin's first run, then the run count.
+
+    No other cut of the same order needs fewer bins, so a collate finds room for whatever a plan has packed.
+
+    >>> fill_in_order(offsets_of([3, 1, 2, 2, 1]), 4)
+    [0, 2, 4, 5]
+    """
+    firsts = [0]
+    while firsts[-1] < len(offsets) - 1:
+        firsts.append(int(offsets.searchsorted(offsets[firsts[-1]] + capacity, "right")) - 1)
+    return firsts

@@ -1,0 +1,92 @@
+"""Tensors and numpy arrays as each other, and changes of dtype that keep every value."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Tensor | np.ndarray
+
+_NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+_TORCH_DTYPES = {(dtype.kind, dtype.itemsize): name for name, dtype in NUMPY_DTYPES.items()}
+
+
+def check_array(value: Any, where: str) -> None:
+    """Refuse anything but a dense tensor or a numeric array that has a first axis."""
+    if not isinstance(value, Tensor | np.ndarray) or isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{where} is a {type(value).__name__} ({value!r:.40}), not a tensor or numpy array. "
+            "Convert it with torch.as_tensor, or with Ragged.from_sequences if its rows vary in length."
+        )
+    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+        raise TypeError(f"{where} is a sparse or nested tensor. Give a dense tensor or a Ragged.")
+    dtype_of(value, where)
+    if value.ndim == 0:
+        raise ValueError(f"{where} is the single value {value}, so it has no rows. Give it a first axis.")
+
+
+def dtype_of(array: Array, where: str = "The array") -> torch.dtype:
+    if isinstance(array, Tensor):
+        return array.dtype
+    if (dtype := _TORCH_DTYPES.get((array.dtype.kind, array.dtype.itemsize))) is None:
+        raise TypeError(f"{where} has the dtype {array.dtype}, which a tensor cannot hold. Encode it as numbers.")
+    return dtype
+
+
+def device_of(array: Array) -> torch.device:
+    return array.device if isinstance(array, Tensor) else torch.device("cpu")
+
+
+def host_view(array: Array) -> np.ndarray | None:
+    """Return a numpy view, or None if only torch can work on these values.
+
+    Do not keep the view: when a tensor is sent to another process its memory moves, and the view would dangle.
+    """
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    plain = type(array) is Tensor and array.is_cpu and not (array.requires_grad or array.is_conj() or array.is_neg())
+    return array.numpy() if plain and array.dtype in NUMPY_DTYPES else None
+
+
+def own_tensor(array: Array | np.generic) -> Tensor:
+    """Return a contiguous tensor that shares no memory with `array`."""
+    if isinstance(array, Tensor):
+        return array.clone(memory_format=torch.contiguous_format)
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Put a new host array on `device` without waiting for the device."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+def common_dtype(dtypes: Iterable[torch.dtype], where: str) -> torch.dtype:
+    distinct = set(dtypes)
+    try:
+        return functools.reduce(torch.promote_types, distinct)
+    except RuntimeError:
+        raise TypeError(f"{where} mixes the dtypes {sorted(map(str, distinct))}. Convert them to one.") from None
+
+
+def cast(tensor: Tensor, dtype: torch.dtype, where: str) -> Tensor:
+    """Convert to `dtype`. Floats may round to a narrower float; any other change of a value is refused."""
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.is_complex() and not dtype.is_complex:
+        raise ValueError(f"{where} is complex, which {dtype} cannot hold. Use a complex dtype.")
+    converted = tensor.to(dtype)
+    real = converted.real if converted.is_complex() and not tensor.is_complex() else converted
+    if (tensor.is_floating_point() or tensor.is_complex()) and (dtype.is_floating_point or dtype.is_complex):
+        changed = real.to(tensor.dtype).isfinite() != tensor.isfinite()
+    else:
+        # A round trip alone misses a wrap between signed and unsigned types of one size.
+        changed = (real.to(tensor.dtype) != tensor) | ((real.double() < 0) != (tensor.double() < 0))
+    if not tensor.is_meta and changed.any():
+        value = tensor.flatten()[changed.flatten().nonzero()[0, 0]].item()
+        raise ValueError(f"{where} holds {value}, which {dtype} cannot hold. Use a dtype that can, or another value.")
+    return converted

@@ -1,0 +1,99 @@
+"""`iter_batches` and its inverse, `cat`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._checks import flag, integer
+from batchloom.columns import tree
+from batchloom.columns.arrays import cast, common_dtype, device_of, dtype_of
+from batchloom.columns.gather import Selection, gather_dense
+from batchloom.columns.padding import Padding, gather_padded
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import count_rows
+
+
+def gather_column(column: Any, selection: Selection) -> Iterator[Tensor]:
+    """Yield a column's batches, padded with zeros if it is ragged."""
+    if isinstance(column, Ragged):
+        return gather_padded(column, selection, Padding(), torch.zeros((), dtype=dtype_of(column.values)))
+    return gather_dense(column, selection)
+
+
+class Batches(Iterator[Any]):
+    """One pass over the data. `len` is the number of batches in the whole pass."""
+
+    def __init__(self, batches: Iterator[Any], count: int) -> None:
+        self._batches = batches
+        self._count = count
+
+    def __iter__(self) -> Iterator[Any]:
+        # A loop gets the inner iterator, which saves a Python call a batch.
+        return self._batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return self._count
+
+
+def iter_batches(
+    data: Any,
+    batch_size: int,
+    shuffle: bool = False,
+    *,
+    generator: torch.Generator | None = None,
+    drop_last: bool = False,
+) -> Batches:
+    """Iterate once over batches of `data`'s rows. A batch has the data's containers, and holds new tensors.
+
+    The shuffle is `torch.randperm` from `generator`, or else from torch's global one.
+
+    >>> [batch["x"].tolist() for batch in iter_batches({"x": torch.arange(5)}, 2)]
+    [[0, 1], [2, 3], [4]]
+    """
+    rows, batch_size = count_rows(data), integer("batch_size", batch_size)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator is {generator!r}. Give a torch.Generator.")
+    used = rows - rows % batch_size if flag("drop_last", drop_last) else rows
+    order = _permutation(data, rows, generator) if flag("shuffle", shuffle) else np.arange(rows)
+    selection = Selection(order[:used], np.append(np.arange(0, used, min(batch_size, rows)), used))
+    return Batches(
+        tree.fold(data, lambda column, path: gather_column(column, selection), tree.rebuild_each), len(selection)
+    )
+
+
+def _permutation(data: Any, rows: int, generator: torch.Generator | None) -> np.ndarray:
+    first = next(iter(tree.leaves(data).values()))
+    device = device_of(first.values if isinstance(first, Ragged) else first) if generator is None else generator.device
+    if device.type not in ("cpu", "meta"):
+        return torch.randperm(rows, generator=generator, device=device).cpu().numpy()
+    # On the CPU the permutation does not depend on the dtype, and half the bytes shuffle faster.
+    dtype = torch.int32 if rows < 2**31 else torch.int64
+    return torch.randperm(rows, generator=generator, dtype=dtype, device="cpu").numpy()
+
+
+def cat(batches: Iterable[Any], dim: int = 0) -> Any:
+    """Join batches that have the same containers, tensor by tensor.
+
+    >>> cat([{"x": torch.tensor([1, 2])}, {"x": torch.tensor([3])}])
+    {'x': tensor([1, 2, 3])}
+    """
+    if isinstance(batches, Tensor) or not (batches := list(batches)):
+        raise ValueError("cat needs a list of at least one batch.")
+    return tree.fold_many(batches, lambda tensors, path: cat_tensors(tensors, tree.name(path), dim))
+
+
+def cat_tensors(tensors: Sequence[Any], where: str, dim: int = 0) -> Tensor:
+    for number, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{where} is a {type(tensor).__name__} in batch {number}. Only tensors can be joined.")
+    dtype = common_dtype((tensor.dtype for tensor in tensors if tensor.numel() or tensor is tensors[0]), where)
+    try:
+        return torch.cat([cast(tensor, dtype, where) for tensor in tensors], dim)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(f"{where} cannot be joined along axis {dim}: {error}") from None

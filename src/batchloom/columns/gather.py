@@ -1,0 +1,112 @@
+"""Gathers of whole batches from one column: dense rows, and ragged rows end to end.
+
+Note [Host gathers]: numpy gathers faster than torch, and small batches gain again when many are gathered at once.
+Torch views of such a chunk would share a version counter and save the whole chunk. `torch.from_numpy` on a numpy
+slice gives a tensor with a storage of its own. Whatever numpy cannot view goes through torch, one batch at a time.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of, positions
+from batchloom.columns.arrays import Array, device_of, host_view, upload
+from batchloom.columns.ragged import Ragged
+
+CHUNK_BYTES = 256 * 1024
+CHUNK_BATCHES = 64
+
+
+class Selection:
+    """The batches to gather: batch `i` holds the rows `order[bounds[i]:bounds[i + 1]]`, and at least one."""
+
+    def __init__(self, order: np.ndarray, bounds: np.ndarray) -> None:
+        self.order = order
+        self.bounds = bounds
+        self.largest = int(np.diff(bounds).max(initial=1))
+        self._uploaded: dict[torch.device, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return pairwise(memoryview(self.bounds))
+
+    def order_on(self, device: torch.device) -> Tensor:
+        """Return the order as a tensor. It travels once an epoch, however many columns use it."""
+        if device not in self._uploaded:
+            self._uploaded[device] = upload(self.order, device)
+        return self._uploaded[device]
+
+    def chunks(self, batch_bytes: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rows of a few batches at a time, with their bounds among those rows."""
+        step = int(min(CHUNK_BATCHES, max(1, CHUNK_BYTES // max(1, batch_bytes))))
+        for first in range(0, len(self), step):
+            bounds = self.bounds[first : first + step + 1]
+            start = bounds[0]
+            yield self.order[start : bounds[-1]], bounds - start
+
+
+def row_bytes(array: np.ndarray) -> int:
+    return array.itemsize * math.prod(array.shape[1:])
+
+
+def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array.take(rows, 0)
+    # `take` would first copy the whole array.
+    return np.ascontiguousarray(array[rows], dtype=array.dtype.newbyteorder("="))
+
+
+def _cut(chunk: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+    return [chunk[start:stop] for start, stop in pairwise(bounds.tolist())]
+
+
+def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:
+    """Yield each batch's rows of a dense column. See Note [Host gathers]."""
+    array = host_view(column)
+    if array is None:
+        assert isinstance(column, Tensor)
+        order = selection.order_on(column.device)
+        return (column.index_select(0, order[start:stop]) for start, stop in selection.spans())
+
+    def chunks() -> Iterator[Iterable[np.ndarray]]:
+        size, shape = selection.largest, array.shape[1:]
+        for rows, bounds in selection.chunks(size * row_bytes(array)):
+            chunk, batches = _take(array, rows), len(bounds) - 1
+            # numpy steps through an axis faster than Python can slice.
+            yield chunk.reshape(batches, size, *shape) if len(rows) == batches * size else _cut(chunk, bounds)
+
+    return map(torch.from_numpy, chain.from_iterable(chunks()))
+
+
+def starts_and_lengths(column: Ragged, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    offsets = column.offsets.numpy()
+    starts = offsets.take(rows)
+    return starts, offsets[1:].take(rows) - starts
+
+
+def gather_lengths(column: Ragged, selection: Selection) -> Iterator[np.ndarray]:
+    """Yield the lengths of each batch's rows."""
+    for rows, bounds in selection.chunks(selection.largest * 8):
+        yield from _cut(starts_and_lengths(column, rows)[1], bounds)
+
+
+def gather_flat(column: Ragged, selection: Selection) -> Iterator[Tensor]:
+    """Yield the values of each batch's rows, end to end. See Note [Host gathers]."""
+    values, array = column.values, host_view(column.values)
+    mean_batch = selection.largest * len(values) / len(column)
+    for rows, bounds in selection.chunks(mean_batch * (8 if array is None else max(8, row_bytes(array)))):
+        starts, lengths = starts_and_lengths(column, rows)
+        index, value_bounds = positions(starts, lengths), offsets_of(lengths)[bounds]
+        if array is not None:
+            yield from map(torch.from_numpy, _cut(_take(array, index), value_bounds))
+        else:
+            assert isinstance(values, Tensor)
+            for part in _cut(index, value_bounds):
+                yield values.index_select(0, upload(part, device_of(values)))

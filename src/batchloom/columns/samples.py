@@ -1,0 +1,125 @@
+"""From one value per sample (a number, a list, an array or a tensor) to one tensor, with no value changed."""
+
+import contextlib
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom.columns.arrays import cast, common_dtype, dtype_of, own_tensor
+
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def from_numbers(numbers: Any, where: str) -> Tensor:
+    """Convert a number or nested lists of them. Python floats take torch's default float type."""
+    try:
+        array = np.array(numbers)
+    except ValueError:
+        raise ValueError(f"{where} holds lists of unequal length or depth. Make them equal, or use Pad.") from None
+    if array.dtype.kind not in "biufc":
+        odd = next((x for x in np.array(numbers, dtype=object).flat if not isinstance(x, NUMBERS)), None)
+        raise TypeError(
+            f"{where} holds {odd!r:.40} where a number of at most 64 bits is needed. "
+            "Encode it, or keep the field as it is with AsList."
+        )
+    tensor = torch.from_numpy(array)
+    if array.dtype != np.float64 or array.size == 0:
+        return tensor
+    first = numbers
+    while isinstance(first, list | tuple):
+        first = first[0]
+    dtype = torch.get_default_dtype() if type(first) in (int, float, bool) else torch.float64
+    if (np.abs(array) < 2 / torch.finfo(dtype).eps).all():
+        return tensor.to(dtype)
+    # Integers this large may not survive as floats, and numpy has already made floats of them.
+    for number in np.array(numbers, dtype=object).flat:
+        if isinstance(number, int | np.integer) and torch.tensor(float(number), dtype=dtype).item() != int(number):
+            raise ValueError(f"{where} holds {number} among numbers that need {dtype}, which cannot hold it.")
+    return cast(tensor, dtype, where)
+
+
+def as_tensor(item: Any, where: str) -> Tensor:
+    """Convert one sample's value. A tensor is returned as it is."""
+    if isinstance(item, Tensor):
+        return item
+    if isinstance(item, np.ndarray):
+        dtype_of(item, where)
+        return own_tensor(item)
+    return from_numbers(item, where)
+
+
+def as_tensors(items: Sequence[Any], where: str) -> list[Tensor]:
+    """Convert to tensors of one dtype and rank. An empty sample, often just `[]`, takes both from the others."""
+    tensors = [as_tensor(item, where) for item in items]
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    typed = filled or [tensor for tensor, item in zip(tensors, items, strict=True) if hasattr(item, "dtype")]
+    dtype = common_dtype((tensor.dtype for tensor in typed), where) if typed else torch.int64
+    model = filled[0] if filled else max(tensors, key=Tensor.dim)
+    for number, tensor in enumerate(tensors):
+        if tensor.shape == (0,) and model.ndim:
+            tensors[number] = model.new_empty((0, *model.shape[1:]), dtype=dtype)
+        elif tensor.ndim != model.ndim or tensor.device != model.device:
+            raise ValueError(
+                f"{where} has the shape {list(tensor.shape)} on {tensor.device} in sample {number}, but "
+                f"{list(model.shape)} on {model.device} in another. Give all the same number of axes and one device."
+            )
+        elif tensor.dtype != dtype:
+            tensors[number] = cast(tensor, dtype, where)
+    return tensors
+
+
+def _refuse_other_shapes(tensors: list[Tensor], first_axis: int, where: str, fix: str) -> None:
+    for number, tensor in enumerate(tensors):
+        if tensor.shape[first_axis:] != tensors[0].shape[first_axis:]:
+            raise ValueError(
+                f"{where} has the shape {list(tensors[0].shape)} in sample 0, "
+                f"but {list(tensor.shape)} in sample {number}. {fix}"
+            )
+
+
+def _one_dtype(items: Sequence[Any], kind: type) -> bool:
+    return set(map(type, items)) == {kind} and len({item.dtype for item in items}) == 1
+
+
+def stack(items: Sequence[Any], where: str) -> Tensor:
+    """Return a new tensor with one row per item."""
+    if isinstance(items[0], NUMBERS) and all(issubclass(kind, NUMBERS) for kind in set(map(type, items))):
+        return from_numbers(items, where)
+    with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the general path names the cause
+        if _one_dtype(items, Tensor):
+            return torch.stack(tuple(items))
+        if _one_dtype(items, np.ndarray):
+            return torch.from_numpy(np.array(items, order="C"))
+    tensors = as_tensors(items, where)
+    _refuse_other_shapes(tensors, 0, where, "Use Pad instead of Stack, or batch rows of one size with KeyBuckets.")
+    return torch.stack(tensors)
+
+
+def concatenate(items: Sequence[Any], where: str) -> tuple[Tensor, np.ndarray]:
+    """Return the items joined along their first axis, in new memory, and each one's length."""
+    with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the general path names the cause
+        if (quick := _concatenate_alike(items, where)) is not None:
+            return quick[0], np.fromiter(quick[1], np.int64, len(items))
+    tensors = as_tensors(items, where)
+    if tensors[0].ndim == 0:
+        raise ValueError(f"{where} holds single values such as {items[0]!r}, not sequences. Give each an axis.")
+    _refuse_other_shapes(tensors, 1, where, "Only the first axis may vary here; Pad takes more.")
+    return torch.cat(tensors), np.array([len(tensor) for tensor in tensors])
+
+
+def _concatenate_alike(items: Sequence[Any], where: str) -> tuple[Tensor, Any] | None:
+    if isinstance(items[0], Tensor):
+        values = torch.cat(tuple(items))
+        # Promotion among integers loses nothing, but promotion to a float may.
+        if (values.is_floating_point() or values.is_complex()) and not _one_dtype(items, Tensor):
+            return None
+        return values, map(Tensor.numel, items) if values.ndim == 1 else [item.shape[0] for item in items]
+    if _one_dtype(items, np.ndarray):
+        return torch.from_numpy(np.ascontiguousarray(np.concatenate(items))), map(len, items)
+    if set(map(type, items)) == {list} and (numbers := list(chain.from_iterable(items))):
+        return from_numbers(numbers, where), map(len, items)
+    return None

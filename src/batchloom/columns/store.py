@@ -1,0 +1,153 @@
+"""The column store: a folder of `.npy` files and a manifest, written in pieces and opened memory-mapped."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom.columns import tree
+from batchloom.columns.arrays import NUMPY_DTYPES, Array, dtype_of
+from batchloom.columns.mapped import map_file
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import count_rows
+
+VERSION = 1
+MANIFEST = "columns.json"
+_BLOCK_BYTES = 1 << 24
+
+
+def save_columns(folder: str | os.PathLike[str], data: Any) -> None:
+    """Write columns to a new folder. `data` may be an iterator of pieces, whose rows are stored one after another.
+
+    The folder appears whole or not at all. Named tuples, dataclasses and mappings are stored as dicts.
+    """
+    folder = Path(folder)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists already. Remove it, or choose another folder.")
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+    draft.mkdir(parents=True)
+    try:
+        _write(draft, data if isinstance(data, Iterator) else iter([data]))
+        os.replace(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def load_columns(folder: str | os.PathLike[str]) -> Any:
+    """Open a store as read-only, memory-mapped arrays and `Ragged` columns. Only the offsets are read."""
+    folder = Path(folder)
+    if not (folder / MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} has no {MANIFEST}, so it is not a column store. Write one with save_columns.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["version"] != VERSION:
+            raise ValueError(f"its format version is {manifest['version']}, not {VERSION}. Upgrade batchloom")
+        data = _open(folder, manifest["columns"], ())
+        if count_rows(data) != manifest["rows"]:
+            raise ValueError(f"it should have {manifest['rows']} rows, but has {count_rows(data)}")
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, RecursionError) as error:
+        raise ValueError(f"The column store {folder} cannot be opened: {error}.") from error
+    return data
+
+
+class _GrowingFile:
+    """A `.npy` file that gains rows. numpy leaves room in the header for the first axis to grow."""
+
+    def __init__(self, file: BinaryIO, like: Array) -> None:
+        self.file, self.rows, self.shape = file, 0, tuple(like.shape[1:])
+        self.dtype = _stored_dtype(dtype_of(like))
+        self.write_header()
+
+    def write_header(self) -> None:
+        self.file.seek(0)
+        header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.rows, *self.shape)}
+        np.lib.format.write_array_header_1_0(self.file, header)
+
+    def append(self, array: Array) -> None:
+        step = max(1, _BLOCK_BYTES // max(1, self.dtype.itemsize * int(np.prod(self.shape))))
+        for start in range(0, len(array), step):
+            block = array[start : start + step]
+            if isinstance(block, Tensor):
+                block = block.detach().cpu().resolve_conj().resolve_neg()
+                block = block.view(getattr(torch, self.dtype.name)).numpy()
+            self.file.write(np.ascontiguousarray(block, dtype=self.dtype).reshape(-1).data)
+        self.rows += len(array)
+
+
+def _stored_dtype(dtype: torch.dtype) -> np.dtype:
+    """numpy has no bfloat16 or 8-bit floats: their bits are stored as integers."""
+    return NUMPY_DTYPES.get(dtype, np.dtype(f"int{8 * dtype.itemsize}"))
+
+
+def _describe(piece: Any) -> Any:
+    numbers = {path: number for number, path in enumerate(tree.leaves(piece))}
+
+    def column(value: Any, path: tree.Path) -> dict[str, Any]:
+        array = value.values if isinstance(value, Ragged) else value
+        dtype = str(dtype_of(array)).removeprefix("torch.")
+        kind = "ragged" if isinstance(value, Ragged) else "dense"
+        return {"kind": kind, "file": numbers[path], "dtype": dtype, "shape": list(array.shape[1:])}
+
+    def container(node: Any, children: dict[Any, Any]) -> dict[str, Any]:
+        if isinstance(node, tuple | list) and not hasattr(node, "_fields"):
+            return {"kind": "list" if isinstance(node, list) else "tuple", "fields": list(children.items())}
+        if odd := [key for key in children if not isinstance(key, str | int)]:
+            raise TypeError(f"A stored column is named by a string or an integer, but got {odd[0]!r}. Rename it.")
+        return {"kind": "dict", "fields": list(children.items())}
+
+    return tree.fold(piece, column, container)
+
+
+def _write(folder: Path, pieces: Iterator[Any]) -> None:
+    files: dict[str, _GrowingFile] = {}
+    columns, rows = None, 0
+    with contextlib.ExitStack() as stack:
+
+        def append(name: str, array: Array) -> None:
+            if name not in files:
+                files[name] = _GrowingFile(stack.enter_context((folder / name).open("wb")), array)
+            files[name].append(array)
+
+        for number, piece in enumerate(pieces):
+            rows += count_rows(piece)
+            columns = columns or _describe(piece)
+            if _describe(piece) != columns:
+                raise ValueError(
+                    f"Piece {number} has the columns {_describe(piece)}, but the first has {columns}. "
+                    "Give every piece the same fields in the same order, with the same dtypes and feature axes."
+                )
+            for file, column in enumerate(tree.leaves(piece).values()):
+                if isinstance(column, Ragged):
+                    stored = files[f"{file}.npy"].rows if number else 0
+                    append(f"{file}.offsets.npy", column.offsets[min(number, 1) :] + stored)
+                append(f"{file}.npy", column.values if isinstance(column, Ragged) else column)
+        if columns is None:
+            raise ValueError("There are no pieces to save. Give at least one row.")
+        manifest = stack.enter_context((folder / MANIFEST).open("wb"))
+        manifest.write(json.dumps({"version": VERSION, "rows": rows, "columns": columns}).encode())
+        for growing in files.values():
+            growing.write_header()
+        for written in (manifest, *(growing.file for growing in files.values())):
+            written.flush()
+            os.fsync(written.fileno())
+
+
+def _open(folder: Path, node: Mapping[str, Any], path: tree.Path) -> Any:
+    if "fields" in node:
+        children = {key: _open(folder, child, tree.below(path, key)) for key, child in node["fields"]}
+        return tree.rebuild({"dict": {}, "list": [], "tuple": ()}[node["kind"]], children)
+    file, dtype = folder / f"{int(node['file'])}.npy", getattr(torch, node["dtype"])
+    values: Array = map_file(file)
+    if values.dtype != _stored_dtype(dtype) or list(values.shape[1:]) != node["shape"]:
+        raise ValueError(f"{file.name} does not have the dtype and shape that the manifest gives")
+    if dtype not in NUMPY_DTYPES:  # only a tensor has this dtype, and a tensor needs writable memory
+        values = torch.from_numpy(np.load(file, mmap_mode="c")).view(dtype)
+    return Ragged(values, map_file(file.with_suffix(".offsets.npy"))) if node["kind"] == "ragged" else values
