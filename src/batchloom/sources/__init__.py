@@ -1,1 +1,1 @@
-"""Sources: from files to splits of columns."""
+"""Files to columns: reading, splitting and fitted preprocessing."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Literal
 
 import numpy as np
@@ -66,3 +67,14 @@ class Source(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
         """Use stored preprocessing from now on, instead of fitting it."""
+
+    def for_file(self, path: str | PathLike[str] | None, split: str) -> "Source":
+        """Return a source with this one's preprocessing, whose only split ("test" or "predict") is the whole of `path`.
+
+        None stands for this source's main file. "predict" has no target, and one row per input row or group, in order.
+        """
+        raise ValueError(f"{type(self).__name__} cannot read another file. Use its own splits, or define for_file.")
+
+    def row_names(self) -> dict[str, list[str]]:
+        """Return, by column, the values that name each row of "predict". Empty where rows are known by position."""
+        return {}

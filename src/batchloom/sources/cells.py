@@ -1,0 +1,212 @@
+"""Parsing a loaded table's text by each column's role: as numbers, categories, running text or lists."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchloom._spans import offsets_of
+from batchloom.sources.formats import Loaded, first_row
+from batchloom.sources.raw import Column
+
+log = logging.getLogger(__name__)
+
+# Scripts that put no spaces between words are read a character at a time.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_WORD = rf"[^\s\pZ\pP\pS\pC{_UNSPACED}]+|[^\s\pZ\pC]"
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ITEM = rf"""{_QUOTED}|[^,\s'"\[\]](?:[^,\[\]]*[^,\s\[\]])?"""
+_LIST = rf"(?s)\[\s*(?:(?:{_ITEM})[,\s]*)*\]"
+_THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{group}'’\pZ]\d{{3}})+(?:[{mark}]\d*)?"  # noqa: RUF001
+_NO_NUMBER = "('', 'na', 'n/a', '#n/a', '<na>', 'nan', 'null', 'none')"
+
+
+def _text(value: str) -> str:
+    return "'" + value.replace("'", "''") + "'"
+
+
+def _matches(value: str, pattern: str) -> str:
+    return f"regexp_full_match({value}, {_text(pattern)})"
+
+
+def _is_json_list(cell: str) -> str:
+    return f"(starts_with({cell}, '[') AND json_valid({cell}))"
+
+
+def _is_list(cell: str) -> str:
+    return f"CASE WHEN {_is_json_list(cell)} THEN true ELSE {_matches(cell, _LIST)} END"
+
+
+class Cells:
+    def __init__(self, table: Loaded, missing: Sequence[str], decimal_comma: bool | None) -> None:
+        self._table, self._db = table, table.db
+        self._missing = f"({', '.join(map(_text, ['', *missing]))})"
+        self._decimal_comma = decimal_comma
+
+    def place(self, row: int) -> str:
+        return f"{self._table.place(row)} of {self._table.path}"
+
+    def categories(self, name: str, keep_spelling: bool = False) -> Column:
+        cell = self._table.columns[name]
+        return self._words(name, cell if keep_spelling else self._unless_missing(cell))
+
+    def text(self, name: str) -> Column:
+        return self._word_lists(name, f"regexp_extract_all(lower({self._table.columns[name]}), {_text(_WORD)})")
+
+    def tokens(self, name: str) -> Column:
+        cell = self._table.columns[name]
+        if self.holds_lists(name):
+            return self._word_lists(name, self._items(name, bare=_ITEM))
+        joined = _matches(cell, r"[^\s,;|]+([,;|][^\s,;|]+)+")
+        if self._mostly(joined, cell):
+            raise self._stray(name, self._first(joined), 'Separate tokens by spaces, or write lists as ["a", "b"].')
+        return self._word_lists(name, rf"regexp_extract_all({cell}, '[^\s\pZ]+')")
+
+    def number_lists(self, name: str) -> Column:
+        cell = self._table.columns[name]
+        if self.holds_lists(name):
+            lists = self._items(name, bare=r"[^,\s\[\]]+")
+        else:
+            # Where spaces or semicolons separate the items, a comma inside one is a decimal comma, and is refused.
+            spaced = rf"regexp_split_to_array({cell}, '[,;]?\s+|;')"
+            lists = rf"""CASE WHEN {cell} IN {self._missing} THEN [] WHEN regexp_matches({cell}, '[\s;]') THEN {spaced}
+                ELSE string_split({cell}, ',') END"""
+        offsets = self._unnest(lists)
+        values = self._fetch(self._number("item", "item"), "items")
+        if len(bad := np.flatnonzero(np.isinf(values))):
+            row = int(offsets.searchsorted(bad[0], side="right")) - 1
+            fix = "Write a flat list of finite numbers with decimal points, such as [1.5, 2]."
+            raise self._stray(name, row, fix, self._value("item", "items", int(bad[0])))
+        return Column(name, values, offsets=offsets)
+
+    def numbers(self, names: Sequence[str]) -> dict[str, Column]:
+        """Read the columns together, because a file has one decimal mark."""
+        comma = self._decimal_comma is None and self._shows_decimal_commas(names)
+        return {name: self._numbers(name, comma) for name in names}
+
+    def distinct_numbers(self, name: str) -> np.ndarray:
+        """Return a number for each distinct value of a column, or NaN where that is a word."""
+        cell = self._table.columns[name]
+        number = (
+            rf"coalesce(try_cast(replace(regexp_replace({cell}, '[.,](.*[.,])', '\1'), ',', '.') AS DOUBLE), 'nan')"
+        )
+        return self._fetch(number, f"(SELECT DISTINCT {cell} FROM cells WHERE {cell} NOT IN {self._missing})")
+
+    def holds_lists(self, name: str) -> bool:
+        """Decide for the whole column, since a sentence may stand in brackets, and a list may be cut short."""
+        cell = self._table.columns[name]
+        return self._mostly(_is_list(cell), cell)
+
+    def _numbers(self, name: str, comma: bool) -> Column:
+        cell = plain = self._table.columns[name]
+        if comma:
+            plain = f"replace({cell}, ',', '.')"
+        elif self._table.separator and self._decimal_comma is not None:
+            group, mark = ".," if self._decimal_comma else ",."
+            grouped = _matches(cell, _THOUSANDS.format(group=group, mark=mark))
+            plain = f"""replace(CASE WHEN {grouped} THEN regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')
+                WHEN NOT contains({cell}, '{group}') THEN {cell} END, ',', '.')"""
+        elif self._table.separator == ";":
+            self._refuse_thousands_points(name)
+        values = self._fetch(self._number(cell, plain))
+        if len(bad := np.flatnonzero(np.isinf(values))):
+            value = self._value(cell, "cells", int(bad[0]))
+            if self._table.separator and re.fullmatch(r"[-+]?\d+([.,'’\s]\d+)+", value):  # noqa: RUF001
+                fix = (
+                    "Set decimal_comma=true if the file has decimal commas (1.234,5) or decimal_comma=false if it has "
+                    "decimal points (1,234.5), and write all its numbers that way."
+                )
+            else:
+                fix = (
+                    "Write a finite number such as -1.5 (no decimal comma), leave the cell empty, add the value to the "
+                    "option missing, or read the column as categorical (a target: task=classification)."
+                )
+            raise self._stray(name, int(bad[0]), f"That is not a number; {len(bad)} such cells in all. {fix}")
+        return Column(name, values)
+
+    def _number(self, cell: str, plain: str) -> str:
+        """Return SQL for a number: NaN if it is missing, and infinity if it cannot be used."""
+        # DuckDB would read 2020_01 as 202001.
+        return f"""CASE WHEN lower({cell}) IN {_NO_NUMBER} OR {cell} IN {self._missing} THEN 'nan'::DOUBLE ELSE coalesce(
+            CASE WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain}, '\u2212', '-') AS DOUBLE) END,
+            CASE lower({cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END, 'inf'::DOUBLE) END"""
+
+    def _shows_decimal_commas(self, names: Sequence[str]) -> bool:
+        """Say yes only if no number has a point, and some comma cannot be one between thousands."""
+        if not (names and self._table.separator):
+            return False
+        cells = [self._table.columns[name] for name in names]
+        decimal, thousands = r"[-+]?\d*,\d+([eE][-+]?\d+)?", _THOUSANDS.format(group=",", mark=".")
+        sure = " OR ".join(f"({_matches(c, decimal)} AND NOT {_matches(c, thousands)})" for c in cells)
+        points = " OR ".join(f"contains({self._unless_missing(cell)}, '.')" for cell in cells)
+        if self._first(sure) is None or self._first(points) is not None:
+            return False
+        log.info("Reading the numbers of %s with decimal commas.", self._table.path.name)
+        return True
+
+    def _refuse_thousands_points(self, name: str) -> None:
+        """Files with semicolons come from places where 950 and 1.200 may well be whole numbers."""
+        cell = self._table.columns[name]
+        grouped = _matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        small = _matches(cell, r"[-+]?\d{1,3}")
+        row = self._first(grouped)
+        others = f"NOT ({grouped} OR {small} OR {cell} IN {self._missing})"
+        if row is not None and self._first(small) is not None and self._first(others) is None:
+            fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
+            raise self._stray(name, row, fix)
+
+    def _items(self, name: str, bare: str) -> str:
+        """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""
+        cell = self._table.columns[name]
+        if (row := self._first(f"NOT ({_is_list(cell)} OR {cell} IN {self._missing})")) is not None:
+            raise self._stray(name, row, 'Most of its cells are lists. Write this one so too, as ["a", "b"] or [1, 2].')
+        unquoted = (
+            r"""CASE WHEN x[1] IN ('"', '''') THEN regexp_replace(x[2:-2], '\\([\\"''])', '\1', 'g') ELSE x END"""
+        )
+        spaced_numbers = _matches(cell, r"\[[\d\s]*\]")
+        return rf"""CASE WHEN {cell} IN {self._missing} THEN []
+            WHEN {_is_json_list(cell)} THEN json_extract_string({cell}, '$[*]')
+            WHEN {spaced_numbers} THEN regexp_extract_all({cell}, '\d+')
+            ELSE list_transform(regexp_extract_all({cell}, {_text(bare)}), lambda x: {unquoted}) END"""
+
+    def _unnest(self, lists: str) -> np.ndarray:
+        """Fill the view `items` with the items of all lists, and return the rows' offsets in it."""
+        self._db.execute(f"CREATE OR REPLACE TABLE lists AS SELECT {lists} AS list FROM cells")
+        self._db.execute(
+            "CREATE OR REPLACE VIEW items AS "
+            "SELECT coalesce(nfc_normalize(item), '') AS item FROM (SELECT unnest(list) AS item FROM lists)"
+        )
+        return offsets_of(self._fetch("len(list)", "lists"))
+
+    def _word_lists(self, name: str, lists: str) -> Column:
+        offsets = self._unnest(lists)
+        return replace(self._words(name, "item", "items"), offsets=offsets)
+
+    def _words(self, name: str, value: str, rows: str = "cells") -> Column:
+        # A cast to an enum numbers the words and, unlike a join, keeps the order of the rows.
+        self._db.execute(f"CREATE OR REPLACE TYPE word AS ENUM (SELECT DISTINCT {value} FROM {rows} ORDER BY 1)")
+        words = self._fetch("unnest(enum_range(NULL::word))::VARCHAR", "(SELECT 1)").tolist()
+        return Column(name, self._fetch(f"enum_code(({value})::word)::INTEGER", rows), words)
+
+    def _unless_missing(self, cell: str) -> str:
+        return f"CASE WHEN {cell} IN {self._missing} THEN '' ELSE {cell} END"
+
+    def _mostly(self, condition: str, cell: str) -> bool:
+        met = self._fetch(condition, f"cells WHERE {cell} NOT IN {self._missing}")
+        return bool(2 * met.sum() > len(met))
+
+    def _fetch(self, value: str, rows: str = "cells") -> np.ndarray:
+        return np.asarray(self._db.execute(f"SELECT {value} AS value FROM {rows}").fetchnumpy()["value"])
+
+    def _first(self, condition: str) -> Any:
+        return first_row(self._db, condition, "cells")
+
+    def _value(self, value: str, rows: str, position: int) -> str:
+        return str(self._fetch(value, f"{rows} LIMIT 1 OFFSET {position}")[0])
+
+    def _stray(self, name: str, row: int, fix: str, value: str | None = None) -> ValueError:
+        value = value or self._value(self._table.columns[name], "cells", row)
+        return ValueError(f"The column {name!r} holds {value[:80]!r} in {self.place(row)}. {fix}")

@@ -1,0 +1,88 @@
+"""The layout of a CSV or TSV file: its separator, its header and its lines.
+
+DuckDB parses the rows, but is told the layout. Left to guess, it takes a longer data row for the header and rows that
+start with # for comments, and says nothing of what it skipped.
+"""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from batchloom.sources.headers import loosely
+
+HEADER_SEARCH_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """`text` is UTF-8 with plain line ends. `skip` counts its lines up to and including the header."""
+
+    text: Path
+    separator: str
+    quoted: bool
+    header: tuple[str, ...] = ()
+    skip: int = 0
+
+    def records(self, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
+        """Yield the first line number, the last one and the cells of each row below the header."""
+        with self.text.open(encoding="utf-8", newline="") as file:
+            reader = csv.reader(
+                islice(file, self.skip, None),
+                delimiter=self.separator,
+                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                skipinitialspace=True,
+                strict=strict,
+            )
+            done = self.skip
+            for cells in reader:
+                first, done = done + 1, self.skip + reader.line_num
+                if cells:
+                    yield first, done, cells
+
+    def place(self, row: int) -> str:
+        with suppress(csv.Error, StopIteration):
+            return f"line {next(islice(self.records(), row, None))[0]}"
+        return f"data row {row + 1}"
+
+    def fault(self) -> str | None:
+        """Describe the first row that does not fit the header."""
+        width, last = len(self.header), self.skip
+        try:
+            for first, last, cells in self.records(strict=True):  # noqa: B007
+                if len(cells) < width or any(cells[width:]):
+                    return (
+                        f"Line {first} has {len(cells)} cells, but the header in line {self.skip} has {width}: "
+                        f"{self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes around any "
+                        f"value that holds {self.separator!r}, such as a number with a decimal comma."
+                    )
+        except csv.Error:
+            return (
+                f"The row after line {last} has a quote that is not closed at the end of a cell. Double each quote "
+                "inside a quoted cell or, if quotes are ordinary text in this file, set quoted=false."
+            )
+        return None
+
+
+def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool) -> Delimited | None:
+    """Take for the header the row that holds most of the wanted names; of several, the first of the widest."""
+    names = {loosely(name) for name in wanted}
+    best, best_score = None, (0, 0)
+    for separator in separators:
+        top = []
+        # A wrong separator can leave a quote open; the rows up to there still count.
+        with suppress(csv.Error):
+            for record in islice(Delimited(text, separator, quoted).records(), HEADER_SEARCH_ROWS):
+                top.append(record)
+        usual = sorted(len(cells) for _, _, cells in top)[len(top) // 2] if top else 0
+        for number, (_, last, cells) in enumerate(top):
+            hits = len(names.intersection(map(loosely, cells)))
+            score = (hits, min(sum(map(bool, cells)), usual) if hits != len(names) else min(len(cells), usual))
+            if score > best_score:
+                below = top[number + 1][2] if number + 1 < len(top) else cells
+                while len(cells) > len(below) and not cells[-1]:
+                    cells = cells[:-1]
+                best, best_score = Delimited(text, separator, quoted, tuple(cells), last), score
+    return best

@@ -1,0 +1,193 @@
+"""Loading the wanted columns of any table file into DuckDB, as text, so that one parser serves every format."""
+
+import glob
+import gzip
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import duckdb
+
+from batchloom.sources.delimited import find_layout
+from batchloom.sources.headers import find_columns
+
+_SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
+_JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
+_SPACES_ONLY = re.compile(r"\n +(?=\n|\Z)")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A file in the table `cells` of `db`. Cells are trimmed text, never NULL; lists are written as JSON."""
+
+    db: duckdb.DuckDBPyConnection
+    path: Path
+    columns: dict[str, str]  # by the user's name; the SQL names are c0, c1, ..., so no name of theirs enters a query
+    place: Callable[[int], str]  # where a row is, in the terms of the file
+    separator: str | None = None
+
+    def same_column(self, name: str, others: Sequence[str]) -> str | None:
+        """Return the first of `others` that names the same column as `name`, in another letter case or spacing."""
+        return next((other for other in others if self.columns[other] == self.columns[name]), None)
+
+
+@contextmanager
+def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) -> Iterator[Loaded]:
+    zipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
+    if suffix not in (*_SEPARATORS, *_JSON, *_PARQUET):
+        raise ValueError(
+            f"The name of {path} does not end in .csv, .tsv, .jsonl or .parquet, with or without .gz. Save the table "
+            "in one of these formats. For .npz, .npy and .pt files use the array source (data/source=arrays)."
+        )
+    with TemporaryDirectory(prefix="batchloom-") as folder:
+        # DuckDB would otherwise spill into the working directory, and fetch extensions from the network.
+        with duckdb.connect(config={"temp_directory": folder, "autoinstall_known_extensions": False}) as db:
+            db.execute("SET enable_progress_bar = false")
+            db.execute("SET TimeZone = 'UTC'")
+            plain = Path(folder, "table")
+            try:
+                if suffix in _PARQUET:
+                    loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
+                elif suffix in _JSON:
+                    loaded = _load_json(db, path, _decode(path, zipped, encoding, plain), wanted)
+                else:
+                    text = _decode(path, zipped, encoding, plain)
+                    loaded = _load_delimited(db, path, text, wanted, _SEPARATORS[suffix], quoted)
+            except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
+                cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
+                raise ValueError(
+                    f"Cannot read {path}: {cause}. Check that the file is complete and is what its name says."
+                ) from None
+            if db.execute("SELECT count(*) FROM cells").fetchall() == [(0,)]:
+                raise _empty(path)
+            yield loaded
+
+
+def _empty(path: Path) -> ValueError:
+    return ValueError(f"{path} has no data rows. Check that it was written completely.")
+
+
+def _unzip(path: Path, plain: Path) -> Path:
+    with gzip.open(path) as source, plain.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+    return plain
+
+
+def _decode(path: Path, zipped: bool, encoding: str, plain: Path) -> Path:
+    """Copy a text file as UTF-8 with plain line ends and really empty blank lines, which is what DuckDB parses."""
+    try:
+        with (
+            gzip.open(path, "rt", encoding=encoding) if zipped else path.open(encoding=encoding) as source,
+            plain.open("w", encoding="utf-8", newline="") as copy,
+        ):
+            copy.write(source.read(1).removeprefix("\ufeff"))
+            while chunk := source.read(1 << 20) + source.readline():
+                copy.write(_SPACES_ONLY.sub("\n", "\n" + chunk)[1:])
+    except UnicodeError:
+        raise ValueError(
+            f"{path} is not {encoding} text. Save it as UTF-8, or set encoding, for example to cp1252 or utf-16."
+        ) from None
+    return plain
+
+
+def _store(
+    db: duckdb.DuckDBPyConnection, wanted: Sequence[str], values: Sequence[str], rows: str, parameters: dict
+) -> dict[str, str]:
+    """Make the table `cells` from SQL for each wanted column's value and for the rows."""
+    columns = {value: f"c{number}" for number, value in enumerate(values)}
+    cleaned = ", ".join(f"coalesce(trim(nfc_normalize({value}), $spaces), '') AS {c}" for value, c in columns.items())
+    db.execute(f"CREATE TABLE cells AS SELECT {cleaned} FROM {rows}", {**parameters, "spaces": " \t\r\n\xa0"})
+    return {name: columns[value] for name, value in zip(wanted, values, strict=True)}
+
+
+def _literally(path: Path) -> str:
+    return glob.escape(str(path.absolute()))
+
+
+def _load_parquet(db: duckdb.DuckDBPyConnection, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
+    rows, parameters = "read_parquet($file, hive_partitioning = false)", {"file": _literally(file)}
+    header = db.execute(f"DESCRIBE SELECT * FROM {rows}", parameters).fetchall()
+    values = [
+        f"to_json(#{place + 1}::VARCHAR[])::VARCHAR" if header[place][1].endswith("]") else f"#{place + 1}::VARCHAR"
+        for place in find_columns(path, wanted, [column[0] for column in header])
+    ]
+    return Loaded(db, path, _store(db, wanted, values, rows, parameters), lambda row: f"row {row + 1}")
+
+
+def _load_json(db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Sequence[str]) -> Loaded:
+    with text.open(encoding="utf-8") as file:
+        array = file.read(1024).lstrip().startswith("[")
+
+    def place(row: int) -> str:
+        if array:
+            return f"record {row + 1}"
+        with text.open(encoding="utf-8") as file:
+            return f"line {next(islice((n for n, line in enumerate(file, 1) if line.strip()), row, None))}"
+
+    rows = "read_json_objects($file, format = $format, hive_partitioning = false)"
+    parameters: dict = {"file": _literally(text), "format": "array" if array else "newline_delimited"}
+    keys = db.execute(f"SELECT DISTINCT unnest(json_keys(json)) FROM {rows} ORDER BY 1", parameters).fetchall()
+    if not keys:
+        raise ValueError(f'{path} has no records. Write one JSON object a line, such as {{"size": 1, "kind": "a"}}.')
+    header = [key for (key,) in keys]
+    found = [header[position] for position in find_columns(path, wanted, header)]
+    parameters["keys"] = ["/" + key.replace("~", "~0").replace("/", "~1") for key in found]
+    values = [f"picked[{found.index(key) + 1}]" for key in found]
+    rows = f"(SELECT json_extract_string(json, $keys) AS picked FROM {rows})"
+    return Loaded(db, path, _store(db, wanted, values, rows, parameters), place)
+
+
+def _load_delimited(
+    db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Sequence[str], separators: str, quoted: bool | None
+) -> Loaded:
+    layout = find_layout(text, wanted, separators, quoted is not False)
+    if layout is None:
+        raise _empty(path)
+    found = find_columns(path, wanted, layout.header)
+    every = [f"f{place}" for place in range(len(layout.header))]
+    rows = """read_csv(
+        $file, auto_detect = false, header = false, hive_partitioning = false, skip = $skip, new_line = '\\n',
+        delim = $separator, quote = $quote, escape = $quote, columns = $columns, allow_quoted_nulls = false
+    )"""
+    parameters = {
+        "file": _literally(text),
+        "skip": layout.skip,
+        "separator": layout.separator,
+        "quote": '"' if layout.quoted else "",
+        "columns": dict.fromkeys(every, "VARCHAR"),
+    }
+    # Only in a file of one column does DuckDB take a blank line for a row.
+    filled = f"{rows} WHERE f0 IS NOT NULL" if len(every) == 1 else rows
+    try:
+        columns = _store(db, wanted, [every[place] for place in found], filled, parameters)
+    except duckdb.InvalidInputException:
+        if fault := layout.fault():
+            raise ValueError(f"Cannot read {path}. {fault}") from None
+        raise
+
+    # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
+    if layout.separator == "\t" and quoted is None:
+        swallowed = " OR ".join(f"(contains({cell}, chr(10)) AND contains({cell}, chr(9)))" for cell in every)
+        if (row := first_row(db, swallowed, rows, parameters)) is not None:
+            raise ValueError(
+                f"A quote in {layout.place(row)} of {path} opens a cell that holds tabs and line breaks. "
+                "Set quoted=false if quotes are ordinary text in this file, or quoted=true if this is one cell."
+            )
+    if len(set(found)) > 1:
+        header = {columns[name]: layout.header[place].strip() for name, place in zip(wanted, found, strict=True)}
+        if (row := first_row(db, " AND ".join(f"{c} = ${c}" for c in header), "cells", header)) is not None:
+            raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
+    return Loaded(db, path, columns, layout.place, layout.separator)
+
+
+def first_row(db: duckdb.DuckDBPyConnection, condition: str, rows: str, parameters: dict | None = None) -> int | None:
+    """Return the number of the first row that meets a condition."""
+    met = db.execute(f"SELECT coalesce({condition}, false) AS met FROM {rows}", parameters).fetchnumpy()["met"]
+    return int(met.argmax()) if met.any() else None

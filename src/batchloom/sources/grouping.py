@@ -1,0 +1,50 @@
+"""Making one sequence of the rows of each group."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from batchloom._spans import offsets_of
+from batchloom.sources.raw import Column, Rows, group_numbers
+
+
+def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[int], str]) -> Rows:
+    """Return one row per group, in order of first appearance, made of its `kept` rows in file order.
+
+    Rows with a target lose the groups of which nothing is kept. Rows for prediction keep them, as empty sequences.
+    """
+    groups = group_numbers(keys)
+    order = kept[groups[kept].argsort(kind="stable")]
+    sizes = np.bincount(groups[order], minlength=groups.max() + 1)
+    if rows.target is not None:
+        sizes = sizes[sizes > 0]
+    offsets = offsets_of(sizes)
+
+    def joined(column: Column) -> Column:
+        column = column.take(order)
+        return replace(column, offsets=offsets if column.offsets is None else column.offsets[offsets])
+
+    def constant(column: Column, fix: str) -> Column:
+        firsts = order[offsets[:-1]]
+        own_first = firsts.repeat(sizes)
+        if len(odd := np.flatnonzero(column.values[order] != column.values[own_first])):
+            row, first = int(order[odd[0]]), int(own_first[odd[0]])
+            group = ", ".join(f"{key.name}={key.at(row)!r}" for key in keys)
+            raise ValueError(
+                f"The column {column.name!r} must be constant in a group, but in the group {group} it changes from "
+                f"{column.at(first)!r} to {column.at(row)!r} in {place(row)}. {fix}"
+            )
+        return column.take(firsts)
+
+    inputs = {name: [joined(column) for column in columns] for name, columns in rows.inputs.items()}
+    if rows.target is None:
+        firsts = np.unique(groups, return_index=True)[1]
+        names = {key.name: np.array(key.words, dtype=object)[key.values[firsts]].tolist() for key in keys}
+        return Rows(inputs, None, rows.layout, names=names)
+    if rows.layout["task"] == "tagging":
+        target = joined(rows.target)
+    else:
+        target = constant(rows.target, "Add a column to group_by or, to label each row, set task=tagging.")
+    split_by = [constant(column, "Choose another split_by, or add it to group_by.") for column in rows.split_by]
+    return Rows(inputs, target, rows.layout, split_by)

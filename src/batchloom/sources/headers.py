@@ -1,0 +1,29 @@
+"""Matching the names that a user gave with those in a file."""
+
+import difflib
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def loosely(name: str) -> str:
+    """Return a name without the differences of letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def find_columns(path: Path, wanted: Sequence[str], header: Sequence[str]) -> list[int]:
+    """Return the position of each wanted column. An exact match beats one in another letter case or spacing."""
+    exact, loose = [name.strip() for name in header], [loosely(name) for name in header]
+    found = []
+    for name in wanted:
+        matches = [place for place, other in enumerate(exact) if other == name]
+        matches = matches or [place for place, other in enumerate(loose) if other == loosely(name)]
+        if not matches:
+            close = difflib.get_close_matches(loosely(name), loose, n=1)
+            fix = f"Did you mean {exact[loose.index(close[0])]!r}?" if close else "Name one of these."
+            raise ValueError(f"{path} has no column {name!r}. Its columns are {[n for n in exact if n]}. {fix}")
+        if len(matches) > 1:
+            places = " and ".join(str(place + 1) for place in matches)
+            raise ValueError(f"Columns {places} of {path} are each named {name!r}. Rename all but one of them.")
+        found.append(matches[0])
+    return found

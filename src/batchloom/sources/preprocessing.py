@@ -1,0 +1,162 @@
+"""Scaling and vocabularies: fitted on training rows, kept as plain values, and applied to any rows."""
+
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.columns.ragged import Ragged
+from batchloom.sources.base import Input, Schema
+from batchloom.sources.raw import Column, Rows
+
+log = logging.getLogger(__name__)
+
+UNSEEN, FIRST_ID = 1, 2
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
+
+
+def fit(rows: Rows, min_count: int) -> dict[str, Any]:
+    """Return what `encode` needs. `min_count` applies to running text and tokens, not to categories."""
+    inputs: dict[str, Any] = {}
+    for name, columns in rows.inputs.items():
+        if columns[0].words is None:
+            fitted = _fit_numbers(columns)
+        else:
+            fitted = {"words": [_fit_words(column, 1 if name == "categorical" else min_count) for column in columns]}
+        inputs[name] = {"ragged": columns[0].offsets is not None, **fitted}
+    assert rows.target is not None
+    target = _fit_numbers([rows.target]) if rows.target.words is None else {"words": _fit_labels(rows.target)}
+    return {"inputs": inputs, "target": target}
+
+
+def encode(rows: Rows, state: Mapping[str, Any], split: str) -> dict[str, Any]:
+    """Return the columns that `describe` promises."""
+    encoded = {}
+    for name, columns in rows.inputs.items():
+        fitted = state["inputs"][name]
+        if "words" in fitted:
+            ids = [
+                _ids(column, words, FIRST_ID, UNSEEN, split)
+                for column, words in zip(columns, fitted["words"], strict=True)
+            ]
+            values = ids[0] if fitted["ragged"] and len(ids) == 1 else np.stack(ids, axis=1)
+        else:
+            values = _features(columns, fitted)
+        encoded[name] = _tensor(values, columns[0].offsets)
+    if rows.target is not None:
+        fitted = state["target"]
+        if "words" in fitted:
+            values = _ids(rows.target, fitted["words"], 0, len(fitted["words"]), split)
+        else:
+            values = ((rows.target.values - fitted["mean"][0]) / fitted["scale"][0]).astype(np.float32)
+        encoded["target"] = _tensor(values, rows.target.offsets)
+    return encoded
+
+
+def describe(state: Mapping[str, Any]) -> Schema:
+    inputs = tuple(
+        Input(name, "ids", fitted["ragged"], vocabularies=tuple(FIRST_ID + len(words) for words in fitted["words"]))
+        if "words" in fitted
+        else Input(name, "numbers", fitted["ragged"], fitted["ragged"] + len(fitted["mean"]) + len(fitted["gaps"]))
+        for name, fitted in state["inputs"].items()
+    )
+    target = state["target"]
+    if "words" in target:
+        return Schema(state["task"], inputs, labels=tuple(target["words"]))
+    return Schema(state["task"], inputs, target_mean=target["mean"][0], target_scale=target["scale"][0])
+
+
+def _tensor(values: np.ndarray, offsets: np.ndarray | None) -> Any:
+    return torch.from_numpy(values) if offsets is None else Ragged(torch.from_numpy(values), torch.from_numpy(offsets))
+
+
+def _matrix(columns: list[Column]) -> np.ndarray:
+    return np.column_stack([column.values for column in columns]).astype(np.float64, copy=False)
+
+
+def _fit_numbers(columns: list[Column]) -> dict[str, Any]:
+    for column in columns:
+        if np.isnan(column.values).all():
+            log.warning("The column %r holds no number in any training row, so it tells a model nothing.", column.name)
+    values = _matrix(columns)
+    present = ~np.isnan(values)
+    counts = np.maximum(present.sum(axis=0), 1)
+    mean = np.nansum(values, axis=0) / counts
+    scale = np.sqrt(np.nansum((values - mean) ** 2, axis=0) / counts)
+    # Rounding gives a constant column a tiny spread, which would blow up any other value.
+    scale[values.max(axis=0, where=present, initial=-np.inf) <= values.min(axis=0, where=present, initial=np.inf)] = 1
+    return {"mean": mean.tolist(), "scale": scale.tolist(), "gaps": np.flatnonzero(~present.all(axis=0)).tolist()}
+
+
+def _features(columns: list[Column], fitted: Mapping[str, Any]) -> np.ndarray:
+    values = _matrix(columns)
+    absent = np.isnan(values)
+    values -= fitted["mean"]
+    values /= fitted["scale"]
+    values[absent] = 0
+    real = np.ones((len(values), int(fitted["ragged"])))
+    return np.concatenate([real, values, absent[:, fitted["gaps"]]], axis=1, dtype=np.float32)
+
+
+def _key(word: str) -> str:
+    """Unite the spellings that programs give to one value: 3 and 3.0, true and TRUE."""
+    if whole := _WHOLE_NUMBER.fullmatch(word):
+        return whole[1]
+    return word.lower() if word in ("True", "TRUE", "False", "FALSE") else word
+
+
+def _fit_words(column: Column, min_count: int) -> list[str]:
+    assert column.words is not None
+    counts = np.bincount(column.values, minlength=len(column.words))
+    totals: Counter[str] = Counter()
+    spellings: dict[str, str] = {}
+    for word, count in zip(column.words, counts.tolist(), strict=True):
+        if count:
+            totals[key := _key(word)] += count
+            spellings.setdefault(key, word)
+    kept = [key for key, total in totals.items() if total >= min_count]
+    # Whole numbers go by value, so that the classes 0 to 11 keep their numbers.
+    kept.sort(key=lambda key: (0, int(key), key) if _WHOLE_NUMBER.fullmatch(key) else (1, 0, key))
+    words = [spellings[key] for key in kept]
+    if column.offsets is None:
+        _warn_of_lookalikes(column.name, words)
+    return words
+
+
+def _warn_of_lookalikes(name: str, words: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for word in words:
+        other = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".") or word, word)
+        if other != word:
+            log.warning(
+                "%r and %r in %r count as different values. If they are one, spell them alike.", other, word, name
+            )
+            return
+
+
+def _fit_labels(target: Column) -> list[str]:
+    labels = _fit_words(target, 1)
+    if len(labels) == 1 or len(labels) > max(len(target.values) / 2, 20):
+        log.warning(
+            "The target %r has %d distinct labels in %d training rows. Check that target and task are what you mean.",
+            *(target.name, len(labels), len(target)),
+        )
+    return labels
+
+
+def _ids(column: Column, words: list[str], first: int, unseen: int, split: str) -> np.ndarray:
+    assert column.words is not None
+    known = {_key(word): number for number, word in enumerate(words, first)}
+    ids = np.array([known.get(_key(word), unseen) for word in column.words], dtype=np.int64)[column.values]
+    if count := int((ids == unseen).sum()):
+        log.log(
+            logging.WARNING if 2 * count > len(ids) else logging.DEBUG,
+            "%d of %d %s values of %r, such as %r, are not in the vocabulary of the training rows.",
+            *(count, len(ids), split, column.name, column.at(int((ids == unseen).argmax()))),
+        )
+    return ids

@@ -1,0 +1,91 @@
+"""A file's values as read, before anything is fitted."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchloom._spans import offsets_of, positions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Numbers (NaN where missing) or, if there are `words`, positions in them (the word "" where missing).
+
+    With `offsets`, each row is a run of values.
+    """
+
+    name: str
+    values: np.ndarray
+    words: list[str] | None = None
+    offsets: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.values) if self.offsets is None else len(self.offsets) - 1
+
+    def take(self, rows: np.ndarray) -> "Column":
+        if self.offsets is None:
+            return replace(self, values=self.values[rows])
+        lengths = np.diff(self.offsets)[rows]
+        return replace(self, values=self.values[positions(self.offsets[rows], lengths)], offsets=offsets_of(lengths))
+
+    def missing(self) -> np.ndarray:
+        """Return which rows hold nothing."""
+        if self.offsets is not None:
+            return np.diff(self.offsets) == 0
+        if self.words is None:
+            return np.isnan(self.values)
+        return self.values == (self.words.index("") if "" in self.words else -1)
+
+    def at(self, position: int) -> str:
+        value = self.values[position]
+        return str(value) if self.words is None else self.words[value]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The columns of one file, by the batch field that they feed."""
+
+    inputs: dict[str, list[Column]]
+    target: Column | None
+    layout: dict[str, Any]  # the task, and whatever else the training file settles for every later file
+    split_by: list[Column] = field(default_factory=list)
+    names: dict[str, list[str]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(next(iter(self.inputs.values()))[0])
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(
+            {name: [column.take(rows) for column in columns] for name, columns in self.inputs.items()},
+            None if self.target is None else self.target.take(rows),
+            self.layout,
+            [column.take(rows) for column in self.split_by],
+        )
+
+
+def kept_rows(path: Path, count: int, lacking: dict[str, np.ndarray]) -> np.ndarray:
+    """Return the rows that lack nothing, and report the others. `lacking` maps a reason to a mask of rows."""
+    kept = np.ones(count, dtype=bool)
+    for reason, mask in lacking.items():
+        if dropped := int((mask & kept).sum()):
+            log.warning("Dropped %d of %d rows of %s: %s.", dropped, count, path.name, reason)
+        kept &= ~mask
+    if not kept.any():
+        reasons = "; ".join(reason for reason, mask in lacking.items() if mask.any())
+        raise ValueError(f"No row of {path} is left: {reasons}. Check the column roles, or fill in the file.")
+    return np.flatnonzero(kept)
+
+
+def group_numbers(columns: list[Column]) -> np.ndarray:
+    """Number the combinations of the columns' values in order of first appearance, and return each row's number."""
+    groups = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns:
+        combined = groups * len(column.words or ()) + column.values
+        _, first, inverse = np.unique(combined, return_index=True, return_inverse=True)
+        groups = first.argsort().argsort()[inverse]
+    return groups

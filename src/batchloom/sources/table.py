@@ -1,0 +1,201 @@
+"""A CSV, TSV, JSON Lines or Parquet file as a source."""
+
+import codecs
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchloom._checks import flag, integer
+from batchloom.sources.cells import Cells
+from batchloom.sources.files import AnyPath
+from batchloom.sources.fitted import FittedSource
+from batchloom.sources.formats import load
+from batchloom.sources.grouping import grouped
+from batchloom.sources.options import Names, choice, names, one_name, optional_task
+from batchloom.sources.raw import Column, Rows, kept_rows
+from batchloom.sources.targets import infer_task
+
+log = logging.getLogger(__name__)
+
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
+
+_INPUT_ROLES = ("numeric", "categorical", "text", "tokens", "number_lists")
+_PORTAL_FILE = Path(__file__).parent / "portal" / "portal.csv.gz"
+_PORTAL_ROLES = {
+    "tabular": {
+        "numeric": ["month", "year", "hindfoot_length", "weight"],
+        "categorical": ["sex", "plot_id", "plot_type"],
+        "target": ["species_id"],
+    },
+    "sequence": {"categorical": ["species_id"], "group_by": ["plot_id", "year", "month"], "target": ["plot_type"]},
+}
+
+
+class TableSource(FittedSource):
+    """Reads a table by the roles of its columns, splits it, and fits preprocessing on the training rows.
+
+    The fields are "numeric", "categorical", one for each `text`, `tokens` and `number_lists` column, and "target".
+    Without a `path` it reads the bundled Portal survey, and `portal` chooses the roles that are left unset.
+    docs/own-data.md describes every option.
+
+    >>> source = TableSource(portal="sequence")
+    >>> {split: len(columns["target"]) for split, columns in source.splits().items()}
+    {'train': 4796, 'val': 600, 'test': 600}
+    """
+
+    def __init__(
+        self,
+        path: AnyPath | None = None,
+        *,
+        numeric: Names = None,
+        categorical: Names = None,
+        text: Names = None,
+        tokens: Names = None,
+        number_lists: Names = None,
+        group_by: Names = None,
+        target: Names = None,
+        task: str | None = None,
+        val_path: AnyPath | None = None,
+        test_path: AnyPath | None = None,
+        split: str = "random",
+        split_by: Names = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        split_seed: int = 0,
+        portal: str = "tabular",
+        min_count: int = 2,
+        missing: Names = None,
+        decimal_comma: bool | None = None,
+        quoted: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        defaults = _PORTAL_ROLES[choice("portal", portal, list(_PORTAL_ROLES))]
+        given = dict(zip(_INPUT_ROLES, (numeric, categorical, text, tokens, number_lists), strict=True))
+        super().__init__(
+            {"train": _PORTAL_FILE if path is None else path, "val": val_path, "test": test_path},
+            _roles({**given, "group_by": group_by}, target, defaults if path is None else {}),
+            optional_task(task),
+            split=split,
+            split_by=split_by,
+            fractions={"val": val_fraction, "test": test_fraction},
+            split_seed=split_seed,
+            min_count=integer("min_count", min_count),
+        )
+        self._missing = list(MISSING) if missing is None else names("missing", missing)
+        self._decimal_comma = None if decimal_comma is None else flag("decimal_comma", decimal_comma)
+        self._quoted = None if quoted is None else flag("quoted", quoted)
+        try:
+            self._encoding = codecs.lookup(str(encoding)).name
+        except LookupError:
+            raise ValueError(f"encoding={encoding!r} is unknown. Give a name such as utf-8 or cp1252.") from None
+
+    def _read(self, path: Path, split: str, layout: Mapping[str, Any] | None) -> Rows:
+        roles = self._roles
+        target = [] if split == "predict" else [roles["target"]]
+        split_by = self._splitter.by if split == "train" else []
+        inputs = [name for role in _INPUT_ROLES for name in roles[role]]
+        wanted = list(dict.fromkeys([*inputs, *roles["group_by"], *split_by, *target]))
+        with load(path, wanted, self._encoding, self._quoted) as table:
+            if target and (same := table.same_column(target[0], inputs)):
+                raise _leak(same)
+            cells = Cells(table, self._missing, self._decimal_comma)
+            task = layout["task"] if layout else self._task or self._infer_task(cells)
+            numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
+            rows = Rows(
+                self._inputs(cells, numbers),
+                self._target(cells, numbers, task) if target else None,
+                {"task": task},
+                [cells.categories(name, keep_spelling=True) for name in split_by],
+            )
+            keys = [cells.categories(name, keep_spelling=True) for name in roles["group_by"]]
+            kept = _usable_rows(path, rows, keys)
+            if task == "tagging":
+                _check_tags(rows, kept, bool(keys), cells.place)
+            return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
+
+    def _infer_task(self, cells: Cells) -> str:
+        name = self._roles["target"]
+        if cells.holds_lists(name):
+            log.info("Inferred task=tagging for the target %r, as it holds lists.", name)
+            return "tagging"
+        return infer_task(name, cells.distinct_numbers(name))
+
+    def _inputs(self, cells: Cells, numbers: dict[str, Column]) -> dict[str, list[Column]]:
+        fields = {
+            "numeric": [numbers[name] for name in self._roles["numeric"]],
+            "categorical": [cells.categories(name) for name in self._roles["categorical"]],
+            "target": [],
+        }
+        for role, read in (("text", cells.text), ("tokens", cells.tokens), ("number_lists", cells.number_lists)):
+            for name in self._roles[role]:
+                field = name
+                while field in fields:
+                    field = f"{role}_{field}"
+                fields[field] = [read(name)]
+        return {field: columns for field, columns in fields.items() if columns}
+
+    def _target(self, cells: Cells, numbers: dict[str, Column], task: str) -> Column:
+        name = self._roles["target"]
+        if task == "regression":
+            return numbers[name]
+        if task == "tagging" and (not self._roles["group_by"] or cells.holds_lists(name)):
+            return cells.tokens(name)
+        return cells.categories(name)
+
+
+def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, list[str]]) -> dict[str, Any]:
+    name = one_name("target", defaults.get("target") if target is None else target)
+    if name is None:
+        raise ValueError("A table needs a target. Set target to the name of the column to predict.")
+    roles = {
+        role: [other for other in defaults.get(role, []) if other != name] if value is None else names(role, value)
+        for role, value in given.items()
+    }
+    if not any(roles[role] for role in _INPUT_ROLES):
+        raise ValueError(f"A table needs an input. Name its columns in at least one of {', '.join(_INPUT_ROLES)}.")
+    if any(name in roles[role] for role in _INPUT_ROLES):
+        raise _leak(name)
+    return {**roles, "target": name}
+
+
+def _leak(name: str) -> ValueError:
+    return ValueError(f"The column {name!r} is the target, so it cannot be an input too. Remove it from the inputs.")
+
+
+def _usable_rows(path: Path, rows: Rows, keys: Sequence[Column]) -> np.ndarray:
+    lacking = {}
+    if rows.target is not None:
+        reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
+        lacking[reason] = rows.target.missing()
+        lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
+    # Tags must line up with the file's rows, so there an empty step stays.
+    if keys and rows.layout["task"] != "tagging":
+        empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
+        if rows.target is None:
+            return np.flatnonzero(~empty)
+        lacking["they have no input to add to their sequence"] = empty
+    return kept_rows(path, len(rows), lacking)
+
+
+def _check_tags(rows: Rows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
+    """Refuse rows whose sequences and tags do not line up, item by item."""
+    columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
+    if not columns:
+        raise ValueError("Tagging needs a sequence to tag. Name it in tokens or number_lists, or set group_by.")
+    tags = rows.target
+    if tags is not None:
+        columns.append(tags)
+        if tags.offsets is not None and tags.words and "" in tags.words:
+            row = int(tags.offsets.searchsorted((tags.values == tags.words.index("")).argmax(), side="right")) - 1
+            raise ValueError(f"The target {tags.name!r} lacks a tag in {place(row)}. Give each item a tag, such as O.")
+    lengths = [np.ones(len(kept), int) if c.offsets is None else np.diff(c.offsets)[kept] for c in columns]
+    for column, own in zip(columns, lengths, strict=True):
+        if len(odd := np.flatnonzero(own != lengths[0])):
+            raise ValueError(
+                f"Tagging needs lists of one length, but in {place(int(kept[odd[0]]))} {columns[0].name!r} has "
+                f"{lengths[0][odd[0]]} items and {column.name!r} has {own[odd[0]]}. Correct the row. Note that the "
+                "role text splits off punctuation, while tokens takes words as they are."
+            )

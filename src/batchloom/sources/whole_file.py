@@ -1,0 +1,65 @@
+"""One whole file, seen through the preprocessing of the source that a model was trained on."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from batchloom.sources.base import Schema, Source
+from batchloom.sources.files import AnyPath, as_path
+from batchloom.sources.options import choice
+
+Whole = tuple[dict[str, Any], dict[str, list[str]]]  # the columns, and the names of their rows
+
+
+class FileSource(Source):
+    """A source that can read any file like its own. A path of None is its main file."""
+
+    @abstractmethod
+    def _read_whole(self, path: Path | None, split: str) -> Whole: ...
+
+    @abstractmethod
+    def _hash_whole(self, path: Path | None, split: str) -> str: ...
+
+    def for_file(self, path: AnyPath | None, split: str) -> Source:
+        split = choice("split", split, ("test", "predict"))
+        # With a copy, state loaded into one of the two sources leaves the other alone.
+        return WholeFile(copy(self), None if path is None else as_path("path", path), split)
+
+
+class WholeFile(Source):
+    def __init__(self, source: FileSource, path: Path | None, split: str) -> None:
+        self._source, self._path, self._split = source, path, split
+        self._whole: Whole | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickling memory-mapped columns would copy them.
+        return {**self.__dict__, "_whole": None}
+
+    def _read(self) -> Whole:
+        if self._whole is None:
+            self._whole = self._source._read_whole(self._path, self._split)
+        return self._whole
+
+    def splits(self) -> dict[str, Any]:
+        return {self._split: self._read()[0]}
+
+    def row_names(self) -> dict[str, list[str]]:
+        return self._read()[1]
+
+    def schema(self) -> Schema:
+        return self._source.schema()
+
+    def data_hash(self) -> str:
+        return self._source._hash_whole(self._path, self._split)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._source.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._source.load_state_dict(state)
+        self._whole = None
+
+    def for_file(self, path: AnyPath | None, split: str) -> Source:
+        return self._source.for_file(path, split)
