@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -61,8 +60,8 @@ class Cells:
         if self.holds_lists(name):
             return self._word_lists(name, self._items(name, bare=_ITEM))
         joined = _matches(cell, r"[^\s,;|]+([,;|][^\s,;|]+)+")
-        if self._mostly(joined, cell):
-            raise self._stray(name, self._first(joined), 'Separate tokens by spaces, or write lists as ["a", "b"].')
+        if (row := self._first(joined)) is not None and self._mostly(joined, cell):
+            raise self._stray(name, row, 'Separate tokens by spaces, or write lists as ["a", "b"].')
         return self._word_lists(name, rf"regexp_extract_all({cell}, '[^\s\pZ]+')")
 
     def number_lists(self, name: str) -> Column:
@@ -130,9 +129,10 @@ class Cells:
     def _number(self, cell: str, plain: str) -> str:
         """Return SQL for a number: NaN if it is missing, and infinity if it cannot be used."""
         # DuckDB would read 2020_01 as 202001.
-        return f"""CASE WHEN lower({cell}) IN {_NO_NUMBER} OR {cell} IN {self._missing} THEN 'nan'::DOUBLE ELSE coalesce(
-            CASE WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain}, '\u2212', '-') AS DOUBLE) END,
-            CASE lower({cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END, 'inf'::DOUBLE) END"""
+        number = f"CASE WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain}, '\u2212', '-') AS DOUBLE) END"
+        truth = f"CASE lower({cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
+        missing = f"lower({cell}) IN {_NO_NUMBER} OR {cell} IN {self._missing}"
+        return f"CASE WHEN {missing} THEN 'nan'::DOUBLE ELSE coalesce({number}, {truth}, 'inf'::DOUBLE) END"
 
     def _shows_decimal_commas(self, names: Sequence[str]) -> bool:
         """Say yes only if no number has a point, and some comma cannot be one between thousands."""
@@ -201,7 +201,7 @@ class Cells:
     def _fetch(self, value: str, rows: str = "cells") -> np.ndarray:
         return np.asarray(self._db.execute(f"SELECT {value} AS value FROM {rows}").fetchnumpy()["value"])
 
-    def _first(self, condition: str) -> Any:
+    def _first(self, condition: str) -> int | None:
         return first_row(self._db, condition, "cells")
 
     def _value(self, value: str, rows: str, position: int) -> str:

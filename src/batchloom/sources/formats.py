@@ -46,28 +46,30 @@ def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) 
             f"The name of {path} does not end in .csv, .tsv, .jsonl or .parquet, with or without .gz. Save the table "
             "in one of these formats. For .npz, .npy and .pt files use the array source (data/source=arrays)."
         )
-    with TemporaryDirectory(prefix="batchloom-") as folder:
+    with (
+        TemporaryDirectory(prefix="batchloom-") as folder,
         # DuckDB would otherwise spill into the working directory, and fetch extensions from the network.
-        with duckdb.connect(config={"temp_directory": folder, "autoinstall_known_extensions": False}) as db:
-            db.execute("SET enable_progress_bar = false")
-            db.execute("SET TimeZone = 'UTC'")
-            plain = Path(folder, "table")
-            try:
-                if suffix in _PARQUET:
-                    loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
-                elif suffix in _JSON:
-                    loaded = _load_json(db, path, _decode(path, zipped, encoding, plain), wanted)
-                else:
-                    text = _decode(path, zipped, encoding, plain)
-                    loaded = _load_delimited(db, path, text, wanted, _SEPARATORS[suffix], quoted)
-            except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
-                cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
-                raise ValueError(
-                    f"Cannot read {path}: {cause}. Check that the file is complete and is what its name says."
-                ) from None
-            if db.execute("SELECT count(*) FROM cells").fetchall() == [(0,)]:
-                raise _empty(path)
-            yield loaded
+        duckdb.connect(config={"temp_directory": folder, "autoinstall_known_extensions": False}) as db,
+    ):
+        db.execute("SET enable_progress_bar = false")
+        db.execute("SET TimeZone = 'UTC'")
+        plain = Path(folder, "table")
+        try:
+            if suffix in _PARQUET:
+                loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
+            elif suffix in _JSON:
+                loaded = _load_json(db, path, _decode(path, zipped, encoding, plain), wanted)
+            else:
+                text = _decode(path, zipped, encoding, plain)
+                loaded = _load_delimited(db, path, text, wanted, _SEPARATORS[suffix], quoted)
+        except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
+            raise ValueError(
+                f"Cannot read {path}: {cause}. Check that the file is complete and is what its name says."
+            ) from None
+        if db.execute("SELECT count(*) FROM cells").fetchall() == [(0,)]:
+            raise _empty(path)
+        yield loaded
 
 
 def _empty(path: Path) -> ValueError:

@@ -14,7 +14,7 @@ from batchloom.sources.files import AnyPath
 from batchloom.sources.fitted import FittedSource
 from batchloom.sources.formats import load
 from batchloom.sources.grouping import grouped
-from batchloom.sources.options import Names, choice, names, one_name, optional_task
+from batchloom.sources.options import Names, choice, names, one_name, optional_task, target_as_input
 from batchloom.sources.raw import Column, Rows, kept_rows
 from batchloom.sources.targets import infer_task
 
@@ -100,7 +100,7 @@ class TableSource(FittedSource):
         wanted = list(dict.fromkeys([*inputs, *roles["group_by"], *split_by, *target]))
         with load(path, wanted, self._encoding, self._quoted) as table:
             if target and (same := table.same_column(target[0], inputs)):
-                raise _leak(same)
+                raise target_as_input(same)
             cells = Cells(table, self._missing, self._decimal_comma)
             task = layout["task"] if layout else self._task or self._infer_task(cells)
             numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
@@ -157,12 +157,8 @@ def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, lis
     if not any(roles[role] for role in _INPUT_ROLES):
         raise ValueError(f"A table needs an input. Name its columns in at least one of {', '.join(_INPUT_ROLES)}.")
     if any(name in roles[role] for role in _INPUT_ROLES):
-        raise _leak(name)
+        raise target_as_input(name)
     return {**roles, "target": name}
-
-
-def _leak(name: str) -> ValueError:
-    return ValueError(f"The column {name!r} is the target, so it cannot be an input too. Remove it from the inputs.")
 
 
 def _usable_rows(path: Path, rows: Rows, keys: Sequence[Column]) -> np.ndarray:

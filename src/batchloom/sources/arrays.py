@@ -1,0 +1,187 @@
+"""A .npz, .npy or .pt file as a source."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchloom.sources.array_files import open_arrays
+from batchloom.sources.files import AnyPath
+from batchloom.sources.fitted import FittedSource
+from batchloom.sources.headers import find_columns
+from batchloom.sources.options import Names, names, one_name, optional_task, target_as_input
+from batchloom.sources.raw import Column, Rows, kept_rows
+from batchloom.sources.targets import infer_task
+
+log = logging.getLogger(__name__)
+
+_USUAL_TARGETS = ("target", "targets", "y", "label", "labels")
+
+
+class ArraySource(FittedSource):
+    """Reads arrays that share their first axis, and splits and preprocesses them as `TableSource` does.
+
+    Roles name arrays or, in a file of one matrix, number its columns. `target` defaults to the array called target, y
+    or label. Unless `numeric` or `categorical` is given, every other array is an input: strings as categories, and
+    numbers flattened. The fields are "numeric", "categorical" and "target".
+    """
+
+    def __init__(
+        self,
+        path: AnyPath,
+        *,
+        target: Names = None,
+        numeric: Names = None,
+        categorical: Names = None,
+        task: str | None = None,
+        val_path: AnyPath | None = None,
+        test_path: AnyPath | None = None,
+        split: str = "random",
+        split_by: Names = None,
+        val_fraction: float = 0.1,
+        test_fraction: float = 0.1,
+        split_seed: int = 0,
+    ) -> None:
+        super().__init__(
+            {"train": path, "val": val_path, "test": test_path},
+            {
+                "numeric": names("numeric", numeric),
+                "categorical": names("categorical", categorical),
+                "target": one_name("target", target),
+            },
+            optional_task(task, ("classification", "regression")),
+            split=split,
+            split_by=split_by,
+            fractions={"val": val_fraction, "test": test_fraction},
+            split_seed=split_seed,
+        )
+
+    def _read(self, path: Path, split: str, layout: Mapping[str, Any] | None) -> Rows:
+        file = _File(path, layout, split)
+        layout = dict(layout or self._settle(file))
+        inputs = {
+            "numeric": [file.numbers(name) for name in layout["numeric"]],
+            "categorical": [file.words(name) for name in layout["categorical"]],
+        }
+        split_by = [file.words(name) for name in self._splitter.by if split == "train"]
+        target = None
+        if split != "predict":
+            name = layout["target"]
+            target = file.numbers(name, single=True) if layout["task"] == "regression" else file.words(name)
+        used = [*inputs["numeric"], *inputs["categorical"], *split_by, *([] if target is None else [target])]
+        if len({len(column) for column in used}) > 1:
+            raise ValueError(
+                f"The arrays of {path} differ in their number of rows: { {c.name: len(c) for c in used} }. Choose "
+                "those of one split with numeric, categorical and target, and keep other splits in files of their own."
+            )
+        widths = [column.values[0].size for column in inputs["numeric"]]
+        for column, width, trained in zip(inputs["numeric"], widths, layout.setdefault("widths", widths), strict=True):
+            if width != trained:
+                raise ValueError(
+                    f"The array {column.name!r} of {path} has {width} numbers a row, but had {trained} in training. "
+                    "Give it the same features."
+                )
+        rows = Rows({field: columns for field, columns in inputs.items() if columns}, target, layout, split_by)
+        if target is None:
+            return rows
+        return rows.take(kept_rows(path, len(rows), {f"they have no target {target.name!r}": target.missing()}))
+
+    def _settle(self, file: "_File") -> dict[str, Any]:
+        """Return the task and the roles, with those that the user left open read off the training file."""
+        usual = [name for name in file.arrays if name.lower() in _USUAL_TARGETS]
+        if self._roles["target"] is None and len(usual) != 1:
+            options = "a column's number (-1 is the last)" if file.columns else f"one of {list(file.arrays)}"
+            raise ValueError(f"It is not clear what to predict in {file.path}. Set target to {options}.")
+        target = file.find(self._roles["target"] or usual[0])
+        numeric, categorical = ([file.find(name) for name in self._roles[role]] for role in ("numeric", "categorical"))
+        if target in numeric + categorical:
+            raise target_as_input(target)
+        if not (numeric or categorical):
+            reserved = [target, *map(file.find, self._splitter.by)]
+            others = [name for name, array in file.arrays.items() if name not in reserved and array.ndim]
+            if not others:
+                raise ValueError(f"{file.path} holds no input beside the target {target!r}. Add an array of features.")
+            categorical = [name for name in others if file.arrays[name].dtype.kind in "US"]
+            numeric = [name for name in others if name not in categorical]
+            log.info(
+                "The target is %r, and the inputs are %s.", target, "the other columns" if file.columns else others
+            )
+        task = self._task
+        if task is None:
+            distinct = np.unique(file.array(target, single=True))
+            words = distinct.dtype.kind in "US"
+            task = infer_task(target, np.array([np.nan]) if words else distinct[~np.isnan(distinct)].astype(float))
+        return {"task": task, "target": target, "numeric": numeric, "categorical": categorical, "columns": file.columns}
+
+
+class _File:
+    """A file's arrays by name. The columns of a lone matrix are named by their numbers."""
+
+    def __init__(self, path: Path, layout: Mapping[str, Any] | None, split: str) -> None:
+        self.path, self.columns = path, 0
+        stored = open_arrays(path)
+        if isinstance(stored, dict):
+            self.arrays = stored
+        elif layout and not layout["columns"] and len(inputs := layout["numeric"] + layout["categorical"]) == 1:
+            self.arrays = {inputs[0]: stored}
+        else:
+            self.arrays = self._matrix_columns(stored, layout, split)
+
+    def _matrix_columns(self, matrix: np.ndarray, layout: Mapping[str, Any] | None, split: str) -> dict[str, Any]:
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"{self.path} holds one array of shape {list(matrix.shape)}. Give a matrix with the target as a "
+                "column, or save named arrays: np.savez(path, x=x, y=y)."
+            )
+        self.columns = layout["columns"] if layout and layout["columns"] else matrix.shape[1]
+        numbers = [str(number) for number in range(self.columns)]
+        if layout and layout["columns"] and split == "predict" and matrix.shape[1] == self.columns - 1:
+            numbers.remove(layout["target"])
+        if len(numbers) != matrix.shape[1]:
+            raise ValueError(
+                f"{self.path} has {matrix.shape[1]} columns, but the training file had {self.columns}. "
+                "Give the same columns; for prediction the target may be left out."
+            )
+        return dict(zip(numbers, matrix.T, strict=True))
+
+    def find(self, name: str) -> str:
+        if self.columns and name.startswith("-") and name[1:].isdecimal() and int(name) >= -self.columns:
+            name = str(self.columns + int(name))
+        if name in self.arrays:
+            return name
+        return list(self.arrays)[find_columns(self.path, [name], list(self.arrays))[0]]
+
+    def array(self, name: str, single: bool) -> np.ndarray:
+        """Return an array as [rows, features], or as [rows] if it must have a `single` value a row."""
+        array = self.arrays[self.find(name)]
+        where = f"The array {name!r} of {self.path}"
+        if array.dtype.kind not in "biufUS":
+            raise TypeError(f"{where} has the dtype {array.dtype}. Convert it to real numbers or strings.")
+        if array.ndim == 0 or array.size == 0:
+            raise ValueError(f"{where} has the shape {list(array.shape)}, so it has no rows of values. Leave it out.")
+        if single and array.size != len(array):
+            raise ValueError(
+                f"{where} has the shape {list(array.shape)}, but must have one value a row. "
+                "If it is one-hot, save its argmax."
+            )
+        return array.reshape(-1) if single else array.reshape(len(array), -1)
+
+    def numbers(self, name: str, single: bool = False) -> Column:
+        array = self.array(name, single)
+        if array.dtype.kind in "US":
+            raise TypeError(f"The array {name!r} of {self.path} holds strings. Convert it, or read it as categories.")
+        if len(bad := np.argwhere(np.isinf(array))):
+            raise ValueError(
+                f"The array {name!r} of {self.path} holds {array[tuple(bad[0])]} at index {bad[0, 0]}. "
+                "Write a finite number, or NaN if it is missing."
+            )
+        return Column(name, array.astype(np.float64) if single else array)
+
+    def words(self, name: str) -> Column:
+        distinct, values = np.unique(self.array(name, single=True), return_inverse=True)
+        words = np.char.decode(distinct, "utf-8") if distinct.dtype.kind == "S" else distinct.astype(str)
+        if distinct.dtype.kind == "f":
+            words[np.isnan(distinct)] = ""
+        return Column(name, values, words.tolist())
