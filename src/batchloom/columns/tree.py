@@ -133,10 +133,11 @@ def fold_many(
     items: Sequence[Any],
     leaf: Callable[[Sequence[Any], Path], Any],
     is_leaf: Callable[[Sequence[Any]], bool] = lambda items: fields(items[0]) is None,
+    join: Callable[[Any, dict[Any, Any]], Any] = rebuild,
     path: Path = (),
 ) -> Any:
-    """Walk trees of one shape together, and return that shape with `leaf(values, path)` at each leaf."""
+    """Like `fold`, over trees of one shape together: `leaf` gets the values of all of them."""
     if is_leaf(items):
         return leaf(items, path)
     children = unzip(items, path).items()
-    return rebuild(items[0], {key: fold_many(values, leaf, is_leaf, below(path, key)) for key, values in children})
+    return join(items[0], {key: fold_many(values, leaf, is_leaf, join, below(path, key)) for key, values in children})

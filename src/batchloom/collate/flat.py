@@ -1,0 +1,68 @@
+"""Batches without padding: `Flat` and `Jagged`."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of
+from batchloom.collate.base import Part, mapped
+from batchloom.collate.fields import Field
+from batchloom.collate.sequences import SequenceCollate
+from batchloom.columns import tree
+from batchloom.columns.arrays import upload
+from batchloom.columns.gather import gather_flat, gather_lengths
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.samples import concatenate
+
+
+class FlatBatch(NamedTuple):
+    """Rows end to end: row `i` is `values[cu_seqlens[i]:cu_seqlens[i + 1]]`."""
+
+    values: Tensor
+    cu_seqlens: Tensor  # int32, as variable-length attention kernels take it
+    max_length: int
+
+
+class EndToEnd(SequenceCollate):
+    """A collate whose batch follows from the rows' concatenated values and their lengths."""
+
+    @abstractmethod
+    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Any: ...
+
+    def _join(self, field: Field) -> Part:
+        return Part(self._arrange(*concatenate(field.items, field.where)))
+
+    def _gather(self, column: Ragged, path: tree.Path) -> Part:
+        return Part(mapped(self._arrange, partial(gather_flat, column), partial(gather_lengths, column)))
+
+
+class Flat(EndToEnd):
+    """Turn each sequence field into a `FlatBatch`.
+
+    >>> Flat()([[1, 2], [3]])
+    FlatBatch(values=tensor([1, 2, 3]), cu_seqlens=tensor([0, 2, 3], dtype=torch.int32), max_length=2)
+    """
+
+    def _arrange(self, values: Tensor, lengths: np.ndarray) -> FlatBatch:
+        if values.shape[0] >= 2**31:
+            raise ValueError(f"A batch of {len(values)} positions is too long for int32 offsets. Lower batch_size.")
+        return FlatBatch(values, upload(offsets_of(lengths).astype(np.int32), values.device), int(lengths.max()))
+
+
+class Jagged(EndToEnd):
+    """Turn each sequence field into a nested tensor of layout `torch.jagged`.
+
+    >>> Jagged()([[1, 2], [3]]).unbind()
+    (tensor([1, 2]), tensor([3]))
+    """
+
+    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
+        # With the extremes given, attention need not ask the device for them.
+        offsets = upload(offsets_of(lengths), values.device)
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets, min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
+        )

@@ -1,0 +1,114 @@
+"""`Graphs`: many graphs as one, in PyTorch Geometric's layout."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of
+from batchloom.collate.base import Part, field_name, mapped
+from batchloom.collate.fields import Field
+from batchloom.collate.flat import EndToEnd
+from batchloom.columns import tree
+from batchloom.columns.arrays import host_view, own_tensor, upload
+from batchloom.columns.gather import gather_lengths
+from batchloom.columns.ragged import Ragged
+
+_CHECK_BLOCK = 1 << 16
+
+
+class Graphs(EndToEnd):
+    """Join graphs, given as mappings, into one with no edge between them.
+
+    The field `edge_index` holds `[edges, 2]` node numbers within each graph, and becomes `[2, edges]` numbers within
+    the batch. Other sequence fields are concatenated, and the rest stacked. The new field "batch" gives each node's
+    graph, and "ptr" where each graph's nodes start. `nodes` names a field with one entry per node, by default the first
+    sequence field.
+
+    >>> Graphs()([{"x": [6, 8], "edge_index": [[0, 1]]}, {"x": [7, 7, 7], "edge_index": [[2, 0]]}])["edge_index"]
+    tensor([[0, 4],
+            [1, 2]])
+    """
+
+    def __init__(self, nodes: str | None = None, edge_index: str = "edge_index") -> None:
+        self.nodes = field_name("nodes", nodes)
+        self.edge_index = field_name("edge_index", edge_index)
+
+    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
+        return values
+
+    def _node_field(self, graph: Any, sequences: Sequence[Any]) -> Any:
+        if not isinstance(graph, Mapping):
+            raise TypeError(f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate.")
+        if taken := {"batch", "ptr"} & set(graph):
+            raise ValueError(f"Graphs adds the field {taken.pop()!r}, which the data has. Rename it.")
+        nodes = self.nodes or next((key for key in sequences if key != self.edge_index), None)
+        if nodes not in sequences or self.edge_index not in sequences:
+            raise ValueError(
+                f"Graphs needs the sequence fields nodes={nodes!r} and edge_index={self.edge_index!r}, but the data's "
+                f"are {list(sequences)}. Name the right ones, or use another collate."
+            )
+        return nodes
+
+    def _find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
+        arrays = {path: field for path, field in fields.items() if field.is_array}
+        named = {path for path in arrays if path[-1] in (self.nodes, self.edge_index)}
+        known = self._sequences
+        if known is None:  # a field as long as the nodes or the edges belongs to them
+            lengths = [arrays[path].lengths for path in named]
+            known = frozenset(path for path, field in arrays.items() if field.lengths in lengths)
+        return named | known | {path for path, field in arrays.items() if field.varies}
+
+    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+        values = tree.unzip(samples, path) if isinstance(samples[0], Mapping) else {}
+        arrays = {key: field for key, items in values.items() if (field := Field(items, (*path, key))).is_array}
+        known = [key for key, field in arrays.items() if field.varies or (*path, key) in (self._sequences or ())]
+        named = [key for key in arrays if key in (self.nodes, self.edge_index)]
+        nodes = self._node_field(samples[0], [*known, *named] if set(known) - {self.edge_index} else list(arrays))
+        batch = EndToEnd._from_samples(self._replace(nodes=nodes), samples, path).value
+        node_counts, edge_counts = np.array(arrays[nodes].lengths), np.array(arrays[self.edge_index].lengths)
+        if batch[self.edge_index].shape == (0,):  # empty lists only
+            batch = tree.rebuild(batch, {**batch, self.edge_index: batch[self.edge_index].long().view(0, 2)})
+        self._check_edges(batch[self.edge_index], node_counts, edge_counts, 0)
+        return Part(self._finish(batch, node_counts, edge_counts))
+
+    def _from_columns(self, data: Any, path: tree.Path) -> Part:
+        columns = data if isinstance(data, Mapping) else {}
+        nodes = data[self._node_field(data, [key for key, column in columns.items() if isinstance(column, Ragged)])]
+        edges = data[self.edge_index]
+        node_counts = nodes.lengths.numpy()
+        for first in range(0, len(edges), _CHECK_BLOCK):
+            block = edges[first : first + _CHECK_BLOCK]
+            values = own_tensor(block.values)
+            self._check_edges(values, node_counts[first : first + _CHECK_BLOCK], block.lengths.numpy(), first)
+        read = super()._from_columns(data, path).value
+        return Part(mapped(self._finish, read, partial(gather_lengths, nodes), partial(gather_lengths, edges)))
+
+    def _check_edges(self, edges: Tensor, node_counts: np.ndarray, edge_counts: np.ndarray, first: int) -> None:
+        if edges.shape[1:] != (2,) or edges.is_floating_point() or edges.dtype == torch.bool:
+            raise ValueError(
+                f"{self.edge_index!r} holds {edges.dtype} of shape [edges, {str(list(edges.shape[1:]))[1:]}. "
+                "Give integers of shape [edges, 2]: for PyG's layout, that is edge_index.T."
+            )
+        if edges.is_meta:
+            return
+        pairs = edges.cpu().numpy()
+        if (outside := np.flatnonzero(((pairs < 0) | (pairs >= node_counts.repeat(edge_counts)[:, None])).any(1))).size:
+            graph = edge_counts.cumsum().searchsorted(outside[0], "right")
+            raise ValueError(
+                f"Graph {first + graph} has {node_counts[graph]} nodes, but the edge {pairs[outside[0]].tolist()}. "
+                "Number the nodes from 0 within each graph, and check that `nodes` names a field of the nodes."
+            )
+
+    def _finish(self, batch: Any, node_counts: np.ndarray, edge_counts: np.ndarray) -> Any:
+        edges, ptr = batch[self.edge_index], offsets_of(node_counts)
+        shifts, device = ptr[:-1].repeat(edge_counts), edges.device
+        if (pairs := host_view(edges)) is not None:
+            shifted = torch.from_numpy(np.add(pairs.T, shifts, order="C", dtype=np.int64, casting="unsafe"))
+        else:
+            shifted = (edges.T.long() + upload(shifts, device)).contiguous()
+        graph_of_node = upload(np.arange(len(node_counts)).repeat(node_counts), device)
+        return tree.rebuild(batch, {**batch, self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)})

@@ -1,0 +1,94 @@
+"""`Group`: one collate per field."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from batchloom._options import describe
+from batchloom.collate.base import Collate, Part, join_readers, join_values
+from batchloom.collate.pad import Pad
+from batchloom.columns import tree
+
+
+class OwnCollate(Collate):
+    """A user's collate function, which always gets a list of samples."""
+
+    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+        self.function = function
+
+    def __repr__(self) -> str:
+        return describe(self.function)
+
+    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+        return Part(self.function(list(samples)))
+
+
+def as_collate(collate: Any) -> Collate:
+    if isinstance(collate, type) or not callable(collate):
+        raise TypeError(f"{collate!r:.60} is not a collate. Give an instance such as Pad(), or a function of samples.")
+    # A subclass with a call of its own must be called, and not bypassed by a gather.
+    ours = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
+    return collate if ours else OwnCollate(collate)
+
+
+class Group(Collate):
+    """Collate each field in its own way.
+
+    By position, `Group(Pad(), Stack())` or a list of collates needs one for every field, and gives a tuple. By name,
+    `Group(labels=Pad(val=-100))` or a mapping leaves the other fields to the default collate.
+
+    >>> Group(labels=Pad(val=-100))([{"ids": [1, 2], "labels": [1, 0]}, {"ids": [3], "labels": [1]}])["labels"].tolist()
+    [[1, 0], [1, -100]]
+    """
+
+    def __init__(self, fn: Any = None, *args: Any, **fields: Any) -> None:
+        listed = isinstance(fn, Mapping | Sequence) and not isinstance(fn, str)
+        if (listed and args) or (fields and (fn is not None or args)):
+            raise ValueError("Group takes its collates one by one, as one list or mapping, or by name. Do not mix them.")
+        given = fields if fn is None and not args else fn if listed else (fn, *args)
+        if not given:
+            raise ValueError("Group got no collates. Give one per field.")
+        self._by_position = not isinstance(given, Mapping)
+        named = dict(enumerate(given)) if self._by_position else given
+        self.fields = {key: as_collate(collate) for key, collate in named.items()}
+
+    def _match(self, node: Any, path: tree.Path) -> tuple[Any, dict[Any, Collate]]:
+        """Return the kind of container to build, and the collate of each of `node`'s fields."""
+        children = tree.fields(node)
+        if children is None or (self._by_position and not isinstance(node, tuple | list)):
+            raise TypeError(
+                f"{tree.name(path)} is a {type(node).__name__}, which this Group cannot take apart. "
+                "A Group by position needs tuples or lists, and a Group by name needs named fields."
+            )
+        keys = list(children.keys())
+        if self._by_position:
+            if len(keys) != len(self.fields):
+                raise ValueError(
+                    f"The Group has {len(self.fields)} collates, but {tree.name(path)} has {len(keys)} fields. "
+                    "Give one per field."
+                )
+            return (node if hasattr(node, "_fields") else ()), dict(zip(keys, self.fields.values(), strict=True))
+        if unknown := [key for key in self.fields if key not in keys]:
+            raise ValueError(f"The Group names {unknown[0]!r}, but the fields of {tree.name(path)} are {keys}.")
+        return node, {key: self.fields.get(key, _DEFAULT) for key in keys}
+
+    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+        node, collates = self._match(samples[0], path)
+        values = tree.unzip(samples, path)
+        parts = {key: collate._from_samples(values[key], tree.below(path, key)) for key, collate in collates.items()}
+        return join_values(node, parts)
+
+    def _from_columns(self, data: Any, path: tree.Path) -> Part:
+        node, collates = self._match(data, path)
+        columns = tree.fields(data) or {}
+        parts = {key: collate._from_columns(columns[key], tree.below(path, key)) for key, collate in collates.items()}
+        return join_readers(node, parts)
+
+    def _parts(self, path: tree.Path | None = None) -> list[Collate]:
+        if path and path[0] in self.fields:
+            return self.fields[path[0]]._parts(path[1:])
+        if path and not self._by_position:
+            return [_DEFAULT]
+        return [part for collate in self.fields.values() for part in collate._parts()]
+
+
+_DEFAULT = Pad()

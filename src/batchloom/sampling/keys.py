@@ -1,0 +1,173 @@
+"""Keys and weights: the one value per row that a plan is made from."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from batchloom.sampling.randomness import Seeded
+
+Key = Callable[[Any], Any] | str | int
+
+_SCAN_BLOCK = 64
+
+
+def check_key(key: Any) -> Key | None:
+    if isinstance(key, bool) or not (key is None or callable(key) or isinstance(key, str | int)):
+        raise TypeError(f"key is {key!r:.40}. Give a function of a sample, or a field's name or position.")
+    return key
+
+
+def field_of(sample: Any, key: str | int) -> Any:
+    """Return the field or attribute that `key` names."""
+    if isinstance(sample, Mapping):
+        if key in sample:
+            return sample[key]
+        names = list(sample.keys())
+    elif isinstance(key, int) and isinstance(sample, tuple | list):
+        if -len(sample) <= key < len(sample):
+            return sample[key]
+        names = list(range(len(sample)))
+    elif isinstance(key, str) and not callable(getattr(sample, key, len)):
+        return getattr(sample, key)
+    else:
+        public = [name for name in getattr(sample, "__dict__", ()) if not name.startswith("_")]
+        names = list(getattr(sample, "_fields", range(len(sample)) if isinstance(sample, tuple | list) else public))
+    raise ValueError(f"key={key!r} is not a field or attribute of this {type(sample).__name__}. It has {names}.")
+
+
+def has_axis(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
+
+
+def length_or_value(value: Any) -> Any:
+    return len(value) if has_axis(value) else value
+
+
+def key_function(key: Key) -> Callable[[Any], Any]:
+    return key if callable(key) else lambda sample: length_or_value(field_of(sample, key))
+
+
+def dataset_length(dataset: Any) -> int:
+    """Return the row count of a map-style dataset, and refuse any other kind."""
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"A {type(dataset).__name__} is not a map-style dataset. A plan picks rows by number, which an "
+            "iterable-style dataset cannot serve. Give one with __len__ and __getitem__, such as a list."
+        )
+    if isinstance(dataset, Mapping):
+        raise TypeError(
+            f"A {type(dataset).__name__} with the keys {list(dataset)[:5]} is not a dataset of numbered rows. "
+            "Choose one split from it or, if it holds columns, use TensorLoader or TensorDataModule."
+        )
+    return len(dataset)
+
+
+def fetch(dataset: Any, rows: list[int]) -> Any:
+    """Read samples as torch's DataLoader does."""
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
+
+
+def scan(dataset: Any, function: Callable[[Any], Any]) -> np.ndarray:
+    """Read a dataset once, and return each row's key. A scan that takes a while shows its progress."""
+    from tqdm.auto import tqdm
+
+    def found() -> Iterator[Any]:
+        with tqdm(total=len(dataset), desc="Reading keys", unit="row", delay=0.5) as progress:
+            for start in range(0, len(dataset), _SCAN_BLOCK):
+                rows = list(range(start, min(start + _SCAN_BLOCK, len(dataset))))
+                samples = fetch(dataset, rows)
+                if not isinstance(samples, list):  # this __getitems__ gives a ready batch
+                    samples = [dataset[row] for row in rows]
+                yield from map(_plain, map(function, samples))
+                progress.update(len(rows))
+
+    # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
+    return as_keys(Seeded()(0, list, found()))
+
+
+def _plain(key: Any) -> Any:
+    """Tensors hash by identity and lists not at all, so neither could be compared as keys."""
+    if isinstance(key, Tensor | np.ndarray | np.generic):
+        key = key.tolist()
+    return tuple(map(_plain, key)) if isinstance(key, tuple | list) else key
+
+
+def _as_array(values: Any) -> np.ndarray | None:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.ndim == 1 and array.dtype.kind in "biuf" else None
+
+
+def as_keys(keys: Any) -> np.ndarray:
+    """Return a new array with one key per row: int64, float64 or, for strings and tuples, objects."""
+    if isinstance(keys, str | Mapping) or not hasattr(keys, "__len__"):
+        raise TypeError(f"keys is a {type(keys).__name__}. Give one key per row, such as a list of lengths.")
+    array = _as_array(keys)
+    if array is None:
+        return np.fromiter(map(_plain, keys), dtype=object, count=len(keys))
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        row = np.flatnonzero(~np.isfinite(array))[0]
+        raise ValueError(f"The key of row {row} is {array[row]}. Give every row a finite key.")
+    return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+
+
+def codes_of(keys: np.ndarray) -> np.ndarray:
+    """Number the distinct keys from 0: numbers in rising order, and others as they first appear."""
+    if keys.dtype == object:
+        seen: dict[Any, int] = {}
+        try:
+            return np.fromiter((seen.setdefault(key, len(seen)) for key in keys), np.int64, len(keys))
+        except TypeError as error:
+            raise TypeError(f"Keys cannot be compared ({error}). Give numbers, strings or tuples.") from None
+    return histogram(keys)[2]
+
+
+def histogram(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the distinct numbers in rising order, how often each occurs, and each row's place among them."""
+    if keys.dtype.kind == "i" and keys.min() >= 0 and keys.max() <= 4 * len(keys):  # counting beats sorting
+        counts = np.bincount(keys)
+        distinct = np.flatnonzero(counts)
+        places = ((counts > 0).cumsum() - 1).astype(np.min_scalar_type(len(distinct)))
+        return distinct, counts[distinct], places.take(keys)
+    distinct, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return distinct, counts, places
+
+
+def as_amounts(values: Any, rows: int, name: str) -> np.ndarray:
+    """Return one finite number of at least 0 per row, as a new float64 array."""
+    array = None if isinstance(values, str) else _as_array(values)
+    if array is None:
+        raise TypeError(f"{name} is {values!r:.40}. Give one number per row.")
+    if len(array) != rows:
+        raise ValueError(f"{name} has {len(array)} numbers, but there are {rows} rows. Give one per row.")
+    if (bad := np.flatnonzero(~np.isfinite(array) | (array < 0))).size:
+        raise ValueError(f"{name} is {array[bad[0]]} at row {bad[0]}. Give finite numbers of at least 0.")
+    return array.astype(np.float64)
+
+
+def balanced_weights(classes: Sequence[Any] | np.ndarray | Tensor) -> np.ndarray:
+    """Return row weights under which every class is drawn equally often.
+
+    >>> balanced_weights(["a", "b", "a"]).tolist()
+    [0.5, 1.0, 0.5]
+    """
+    codes = codes_of(as_keys(classes))
+    return 1 / np.bincount(codes)[codes]
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """Return a short hash that is the same in every process."""
+    hasher = hashlib.sha256()
+    for array in arrays:
+        hasher.update(np.ascontiguousarray(codes_of(array) if array.dtype == object else array).reshape(-1).data)
+    return hasher.hexdigest()[:16]

@@ -1,0 +1,120 @@
+"""Sequence packing: rows laid end to end in packs of one length."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from batchloom._checks import flag, integer
+from batchloom._spans import fill_in_order, offsets_of, positions
+from batchloom.sampling.keys import Key, check_key, histogram
+from batchloom.sampling.layout import Layout, shuffle_within, sort_by
+from batchloom.sampling.plan import Plan
+from batchloom.sampling.strategies import Strategy
+
+
+class Packing(Strategy):
+    """A batch holds the rows of `batch_size` packs of `pack_length` positions. No row is cut.
+
+    The `Pack` collate lays the rows out; loaders use it unless told otherwise.
+    """
+
+    batch_size: int
+
+    def __init__(
+        self, pack_length: int, *, batch_size: int = 1, key: Key | None = None, costliest_first: bool = False
+    ) -> None:
+        self.pack_length = integer("pack_length", pack_length)
+        self.batch_size = integer("batch_size", batch_size)
+        self.key = check_key(key)
+        self.costliest_first = flag("costliest_first", costliest_first)
+
+    def _layout(self, keys: np.ndarray) -> Layout:
+        lengths = self._check_lengths(keys, whole=True)
+        self._check_fit(lengths, self.pack_length, "pack_length")
+        return Packs(lengths, self.pack_length, self.batch_size)
+
+    def _costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
+        offsets = offsets_of(lengths[plan.order])
+        batches = (offsets[start : stop + 1] for start, stop in pairwise(plan.bounds.tolist()))
+        return np.array([len(fill_in_order(batch, self.pack_length)) - 1 for batch in batches]) * self.pack_length
+
+
+class Packs(Layout):
+    """The lengths in each pack are fixed. Each epoch, rows of equal length trade places, and packs trade batches."""
+
+    def __init__(self, lengths: np.ndarray, pack_length: int, batch_size: int) -> None:
+        self.lengths, self.pack_length, self.batch_size = lengths, pack_length, batch_size
+        distinct, counts, places = histogram(lengths)
+        self.members, self.offsets = sort_by(places), offsets_of(counts)
+        slots, sizes = _fill_packs(distinct, counts, pack_length)
+        # The n-th slot of a length takes the n-th member of that length.
+        self.slots = Plan(np.empty(len(slots), dtype=np.int64), offsets_of(sizes))
+        self.slots.order[sort_by(slots)] = np.arange(len(slots))
+        self.batches = -(-len(sizes) // batch_size)
+
+    def _batched(self, rows: np.ndarray, packs: np.ndarray) -> Plan:
+        slots = self.slots.select(packs)
+        return Plan(rows[slots.order], np.append(slots.bounds[: -1 : self.batch_size], slots.bounds[-1]))
+
+    def plan(self, rng: np.random.Generator | None) -> Plan:
+        if rng is None:
+            return self._batched(self.members, np.arange(len(self.slots)))
+        return self._batched(shuffle_within(self.members, self.offsets, rng), rng.permutation(len(self.slots)))
+
+    def draw(self, rng: np.random.Generator, weights: np.ndarray, batches: int) -> Plan:
+        # Drawn rows need more or fewer packs than an epoch has. Picking among the packs evenly keeps the proportions.
+        rows = rng.choice(len(weights), len(weights), p=weights / weights.sum())
+        drawn = Packs(self.lengths[rows], self.pack_length, self.batch_size)
+        packs = np.resize(rng.permutation(len(drawn.slots)), batches * min(self.batch_size, len(self.slots)))
+        drawn.batch_size = len(packs) // batches
+        return drawn._batched(rows[drawn.members], packs)
+
+
+def _fill_packs(lengths: np.ndarray, counts: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slots of all packs, as places among the distinct `lengths`, and each pack's slot count.
+
+    This works on the histogram: it builds one pack from the longest rows, and repeats it while the rows last.
+    """
+    left, empty = counts.copy(), int(counts[0]) if lengths[0] == 0 else 0
+    left[0] -= empty
+    places, repeats = [], []
+    sizes: list[int] = []
+    stocked = np.flatnonzero(left)
+    while len(stocked):
+        pack = _one_pack(lengths[stocked], left[stocked], capacity)
+        used, each = stocked[list(pack)], np.array(list(pack.values()))
+        copies = int((left[used] // each).min())
+        left[used] -= copies * each
+        places += used.tolist() * copies
+        repeats += list(pack.values()) * copies
+        sizes += [sum(pack.values())] * copies
+        stocked = stocked[left[stocked] > 0]
+    filled, slots = np.array(sizes or [0]), np.repeat(np.array(places, dtype=np.int64), repeats)
+    # Empty rows take no room, and are spread over all packs.
+    padded = filled + empty // len(filled) + (np.arange(len(filled)) < empty % len(filled))
+    spread = np.zeros(len(slots) + empty, dtype=np.int64)
+    spread[positions(offsets_of(padded)[:-1], filled)] = slots
+    return spread, padded
+
+
+def _one_pack(lengths: np.ndarray, stock: np.ndarray, room: int) -> dict[int, int]:
+    """Return how many rows of which lengths go into the next pack."""
+    pack: dict[int, int] = {}
+    place = len(lengths) - 1
+    while place >= 0:
+        length = int(lengths[place])
+        pack[place] = min(int(stock[place]), room // length)
+        room -= pack[place] * length
+        fits = int(lengths[:place].searchsorted(room, "right")) - 1
+        exact = room == 0 or (fits >= 0 and lengths[fits] == room)
+        if not exact and room < length and sum(pack.values()) > 1:
+            # Two shorter rows may fill exactly what one of these leaves open. The middle pair spares the short rows,
+            # which are the only ones that can close small gaps later.
+            shorter = lengths[:place]
+            partners = shorter.searchsorted(room + length - shorter).clip(max=place - 1)
+            pairs = np.flatnonzero((shorter + shorter[partners] == room + length) & (np.arange(place) < partners))
+            if len(pairs):
+                pack.update({place: pack[place] - 1, int(partners[pairs[-1]]): 1, int(pairs[-1]): 1})
+                break
+        place = fits
+    return {place: count for place, count in pack.items() if count}

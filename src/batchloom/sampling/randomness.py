@@ -1,0 +1,69 @@
+"""Seeds, and a way to run the user's random code on a seed of ours without moving the global state."""
+
+import os
+import random
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from batchloom._checks import integer
+
+T = TypeVar("T")
+
+
+class Stream(IntEnum):
+    """What random numbers are for. Each use has its own stream, so that none echoes another."""
+
+    PLAN = 1
+    OWN_SAMPLER = 2
+    FETCH = 3
+    STEP = 4
+
+
+def resolve_seed(seed: int | None) -> int:
+    """Return `seed`, or else the one given to Lightning's `seed_everything`, or else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else integer("seed", seed, 0)
+
+
+def derive(stream: Stream, seed: int, *place: int) -> np.random.SeedSequence:
+    # With seed + epoch, seed 1 would replay the epochs of seed 0, shifted by one.
+    return np.random.SeedSequence(seed, spawn_key=(int(stream), *place))
+
+
+def derive_seed(stream: Stream, seed: int, *place: int) -> int:
+    return int(derive(stream, seed, *place).generate_state(1)[0])
+
+
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class Seeded:
+    """Calls functions with the global generators of torch (CPU), numpy and Python seeded, and restores them after."""
+
+    def __init__(self) -> None:
+        self._bits = np.random.MT19937(0)
+        self._small_bits = np.random.PCG64(0)
+
+    def __call__(self, seed: int, function: Callable[..., T], *args: Any) -> T:
+        torch_state, python_state = torch.default_generator.get_state(), random.getstate()
+        # Copying numpy's state takes as long as a small batch, so its generator is swapped instead. A swap forgets
+        # the spare normal draw, which is quick to look at only while a generator with a small state stands in.
+        bits = np.random.get_bit_generator()
+        np.random.mtrand._rand._bit_generator = self._small_bits
+        spare = np.random.get_state(legacy=False)
+        np.random.set_bit_generator(self._bits)
+        try:
+            seed_globals(seed)
+            return function(*args)
+        finally:
+            torch.default_generator.set_state(torch_state)
+            random.setstate(python_state)
+            np.random.set_bit_generator(bits)
+            if spare["has_gauss"]:
+                np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
