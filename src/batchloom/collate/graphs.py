@@ -111,4 +111,6 @@ class Graphs(EndToEnd):
         else:
             shifted = (edges.T.long() + upload(shifts, device)).contiguous()
         graph_of_node = upload(np.arange(len(node_counts)).repeat(node_counts), device)
-        return tree.rebuild(batch, {**batch, self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)})
+        return tree.rebuild(
+            batch, {**batch, self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)}
+        )

@@ -43,8 +43,10 @@ class Group(Collate):
     def __init__(self, fn: Any = None, *args: Any, **fields: Any) -> None:
         listed = isinstance(fn, Mapping | Sequence) and not isinstance(fn, str)
         if (listed and args) or (fields and (fn is not None or args)):
-            raise ValueError("Group takes its collates one by one, as one list or mapping, or by name. Do not mix them.")
-        given = fields if fn is None and not args else fn if listed else (fn, *args)
+            raise ValueError(
+                "Group takes its collates one by one, as one list or mapping, or by name. Do not mix them."
+            )
+        given: Any = fields if fn is None and not args else fn if listed else (fn, *args)
         if not given:
             raise ValueError("Group got no collates. Give one per field.")
         self._by_position = not isinstance(given, Mapping)

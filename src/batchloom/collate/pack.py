@@ -75,7 +75,9 @@ class Pack(SequenceCollate):
         starts, packs = _starts(lengths, length)
         features, device = values.shape[1:], values.device
         fill = fill.to(device, non_blocking=True)
-        batch = fill.repeat(packs * length, *features).index_copy_(0, upload(positions(starts, lengths), device), values)
+        batch = fill.repeat(packs * length, *features).index_copy_(
+            0, upload(positions(starts, lengths), device), values
+        )
         if self.blank_first:
             batch.index_put_((upload(starts[lengths > 0], device),), fill)
         return batch.view(packs, length, *features)

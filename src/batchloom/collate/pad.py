@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchloom._checks import flag, optional_integer
 from batchloom._spans import positions, round_up
-from batchloom.collate.base import Part, Sibling, field_name, join_readers, mapped, parse_dtype
+from batchloom.collate.base import Part, Reader, Sibling, field_name, join_readers, mapped, parse_dtype
 from batchloom.collate.fields import Field
 from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
 from batchloom.columns import tree
@@ -139,7 +139,8 @@ class Pad(SequenceCollate):
         for row, (tensor, length) in enumerate(zip(tensors, kept.tolist(), strict=True)):
             if length:
                 along = slice(width - length, None) if padding.left else slice(length)
-                batch[(row, along, *map(slice, tensor.shape[1:]))] = tensor[:length]
+                place: Any = (row, along, *map(slice, tensor.shape[1:]))
+                batch[place] = tensor[:length]
         return batch, lengths
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
@@ -168,6 +169,7 @@ class Pad(SequenceCollate):
         dtype, device = dtype_of(column.values), device_of(column.values)
         fill = fill_value(self.val, self.dtype or dtype, tree.name(path))
         padding, lengths = self._padding, partial(gather_lengths, column)
+        read: Reader
         if fill.dtype == dtype:
             read = partial(gather_padded, column, padding=padding, fill=fill)
         else:  # only the new dtype may be able to hold the pad value

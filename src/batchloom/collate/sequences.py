@@ -69,7 +69,9 @@ class SequenceCollate(Collate):
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
         if isinstance(data, Tensor | np.ndarray) and data.ndim > 1:  # named for this collate, so its rows are sequences
-            data = Ragged(data.reshape(len(data) * data.shape[1], *data.shape[2:]), np.arange(len(data) + 1) * data.shape[1])
+            data = Ragged(
+                data.reshape(len(data) * data.shape[1], *data.shape[2:]), np.arange(len(data) + 1) * data.shape[1]
+            )
         if not any(isinstance(column, Ragged) for column in tree.leaves(data).values()):
             raise ValueError(self._nothing_to_do(tree.name(path)))
 

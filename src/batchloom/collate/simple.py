@@ -62,7 +62,9 @@ class Append(Collate):
         self.use_shared_mem = flag("use_shared_mem", use_shared_mem)
 
     def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
-        batch = tree.fold_many(samples, lambda items, path: [self._one(item, path) for item in items], is_value, path=path)
+        batch = tree.fold_many(
+            samples, lambda items, path: [self._one(item, path) for item in items], is_value, path=path
+        )
         return Part(share(batch) if self.use_shared_mem else batch)
 
     def _one(self, item: Any, path: tree.Path) -> Tensor:
@@ -70,7 +72,9 @@ class Append(Collate):
         if not self.expand:
             return tensor
         if not -tensor.ndim - 1 <= self.batch_axis <= tensor.ndim:
-            raise ValueError(f"batch_axis is {self.batch_axis}, but {tree.name(path)} has {tensor.ndim} axes. Lower it.")
+            raise ValueError(
+                f"batch_axis is {self.batch_axis}, but {tree.name(path)} has {tensor.ndim} axes. Lower it."
+            )
         return tensor.unsqueeze(self.batch_axis)
 
 

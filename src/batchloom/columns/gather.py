@@ -34,7 +34,7 @@ class Selection:
         return len(self.bounds) - 1
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        return pairwise(memoryview(self.bounds))
+        return pairwise(self.bounds.data)
 
     def order_on(self, device: torch.device) -> Tensor:
         """Return the order as a tensor. It travels once an epoch, however many columns use it."""

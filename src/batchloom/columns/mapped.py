@@ -24,5 +24,7 @@ def map_file(path: str | os.PathLike[str]) -> MappedArray:
     return np.load(os.path.abspath(path), mmap_mode="r", allow_pickle=False).view(MappedArray)
 
 
-def _map_again(path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]) -> MappedArray:
+def _map_again(
+    path: str, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
+) -> MappedArray:
     return MappedArray(shape, dtype, np.load(path, mmap_mode="r", allow_pickle=False), offset, strides)

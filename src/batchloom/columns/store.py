@@ -45,7 +45,9 @@ def load_columns(folder: str | os.PathLike[str]) -> Any:
     """Open a store as read-only, memory-mapped arrays and `Ragged` columns. Only the offsets are read."""
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
-        raise FileNotFoundError(f"{folder} has no {MANIFEST}, so it is not a column store. Write one with save_columns.")
+        raise FileNotFoundError(
+            f"{folder} has no {MANIFEST}, so it is not a column store. Write one with save_columns."
+        )
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         if manifest["version"] != VERSION:

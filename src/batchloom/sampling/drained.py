@@ -20,9 +20,7 @@ def check_batch_sampler(sampler: Any) -> None:
     if isinstance(sampler, Iterator):
         raise TypeError(f"sampler is a {type(sampler).__name__}, which lasts one epoch only. Give a re-iterable one.")
     if isinstance(sampler, str | type) or not isinstance(sampler, Iterable):
-        raise TypeError(
-            f"sampler is {sampler!r:.60}. Give a strategy such as StandardBatches(32), or a batch sampler."
-        )
+        raise TypeError(f"sampler is {sampler!r:.60}. Give a strategy such as StandardBatches(32), or a batch sampler.")
     for part in _parts(sampler):
         if (isinstance(part, DistributedSampler) and part.num_replicas > 1) or getattr(part, "world_size", 1) != 1:
             raise ValueError(

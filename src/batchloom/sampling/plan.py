@@ -20,8 +20,8 @@ class Plan:
         return len(self.bounds) - 1
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = memoryview(self.order)
-        return (order[start:stop].tolist() for start, stop in pairwise(memoryview(self.bounds)))
+        order = self.order.data
+        return (order[start:stop].tolist() for start, stop in pairwise(self.bounds.data))
 
     @property
     def sizes(self) -> np.ndarray:

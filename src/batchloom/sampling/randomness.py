@@ -54,16 +54,16 @@ class Seeded:
         torch_state, python_state = torch.default_generator.get_state(), random.getstate()
         # Copying numpy's state takes as long as a small batch, so its generator is swapped instead. A swap forgets
         # the spare normal draw, which is quick to look at only while a generator with a small state stands in.
-        bits = np.random.get_bit_generator()
+        bits = np.random.mtrand.get_bit_generator()
         np.random.mtrand._rand._bit_generator = self._small_bits
         spare = np.random.get_state(legacy=False)
-        np.random.set_bit_generator(self._bits)
+        np.random.mtrand.set_bit_generator(self._bits)
         try:
             seed_globals(seed)
             return function(*args)
         finally:
             torch.default_generator.set_state(torch_state)
             random.setstate(python_state)
-            np.random.set_bit_generator(bits)
+            np.random.mtrand.set_bit_generator(bits)
             if spare["has_gauss"]:
                 np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})

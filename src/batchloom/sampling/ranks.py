@@ -35,7 +35,9 @@ def repeat_rows(plan: Plan, batches: int) -> Plan:
     return Plan(order, offsets_of(np.append(plan.sizes, np.ones(missing, dtype=np.int64))))
 
 
-def deal(plan: Plan, costs: np.ndarray, world_size: int, rng: np.random.Generator | None, costliest_first: bool) -> Plan:
+def deal(
+    plan: Plan, costs: np.ndarray, world_size: int, rng: np.random.Generator | None, costliest_first: bool
+) -> Plan:
     """Put batches of like cost into the same step, so that no rank waits for another."""
     by_cost = np.argsort(-costs, kind="stable")
     whole = len(plan) - len(plan) % world_size
