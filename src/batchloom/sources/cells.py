@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from batchloom._spans import offsets_of
-from batchloom.sources.formats import Loaded, first_row
+from batchloom.sources.formats import Loaded, any_of, first_row
 from batchloom.sources.raw import Column
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class Cells:
     def __init__(self, table: Loaded, missing: Sequence[str], decimal_comma: bool | None) -> None:
         self._table, self._db = table, table.db
         self._missing = f"({', '.join(map(_text, ['', *missing]))})"
+        # A code such as -999 is written -999.0 in a column of floats.
+        self._missing_numbers = [word for word in missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
         self._decimal_comma = decimal_comma
 
     def place(self, row: int) -> str:
@@ -53,7 +55,8 @@ class Cells:
         return self._words(name, cell if keep_spelling else self._unless_missing(cell))
 
     def text(self, name: str) -> Column:
-        return self._word_lists(name, f"regexp_extract_all(lower({self._table.columns[name]}), {_text(_WORD)})")
+        cell = self._unless_missing(self._table.columns[name])
+        return self._word_lists(name, f"regexp_extract_all(lower({cell}), {_text(_WORD)})")
 
     def tokens(self, name: str) -> Column:
         cell = self._table.columns[name]
@@ -123,7 +126,7 @@ class Cells:
                     "Write a finite number such as -1.5 (no decimal comma), leave the cell empty, add the value to the "
                     "option missing, or read the column as categorical (a target: task=classification)."
                 )
-            raise self._stray(name, int(bad[0]), f"That is not a number; {len(bad)} such cells in all. {fix}")
+            raise self._stray(name, int(bad[0]), f"Cells that are not numbers: {len(bad)}. {fix}")
         return Column(name, values)
 
     def _number(self, cell: str, plain: str) -> str:
@@ -132,6 +135,8 @@ class Cells:
         number = f"CASE WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain}, '\u2212', '-') AS DOUBLE) END"
         truth = f"CASE lower({cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
         missing = f"lower({cell}) IN {_NO_NUMBER} OR {cell} IN {self._missing}"
+        if self._missing_numbers:
+            missing += f" OR {number} IN ({', '.join(self._missing_numbers)})"
         return f"CASE WHEN {missing} THEN 'nan'::DOUBLE ELSE coalesce({number}, {truth}, 'inf'::DOUBLE) END"
 
     def _shows_decimal_commas(self, names: Sequence[str]) -> bool:
@@ -140,8 +145,8 @@ class Cells:
             return False
         cells = [self._table.columns[name] for name in names]
         decimal, thousands = r"[-+]?\d*,\d+([eE][-+]?\d+)?", _THOUSANDS.format(group=",", mark=".")
-        sure = " OR ".join(f"({_matches(c, decimal)} AND NOT {_matches(c, thousands)})" for c in cells)
-        points = " OR ".join(f"contains({self._unless_missing(cell)}, '.')" for cell in cells)
+        sure = any_of(f"contains({c}, ',') AND {_matches(c, decimal)} AND NOT {_matches(c, thousands)}" for c in cells)
+        points = any_of(f"contains({self._unless_missing(cell)}, '.')" for cell in cells)
         if self._first(sure) is None or self._first(points) is not None:
             return False
         log.info("Reading the numbers of %s with decimal commas.", self._table.path.name)

@@ -54,7 +54,7 @@ class Delimited:
             for first, last, cells in self.records(strict=True):  # noqa: B007
                 if len(cells) < width or any(cells[width:]):
                     return (
-                        f"Line {first} has {len(cells)} cells, but the header in line {self.skip} has {width}: "
+                        f"Line {first} has {len(cells)} cell(s), but the header in line {self.skip} has {width}: "
                         f"{self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes around any "
                         f"value that holds {self.separator!r}, such as a number with a decimal comma."
                     )
@@ -78,8 +78,10 @@ def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool
                 top.append(record)
         usual = sorted(len(cells) for _, _, cells in top)[len(top) // 2] if top else 0
         for number, (_, last, cells) in enumerate(top):
-            hits = len(names.intersection(map(loosely, cells)))
-            score = (hits, min(sum(map(bool, cells)), usual) if hits != len(names) else min(len(cells), usual))
+            filled = sum(map(bool, cells))
+            # A spreadsheet pads a title to the table's width, while a header may leave its index column unnamed.
+            width = len(cells) if 2 * filled >= len(cells) else filled
+            score = (len(names.intersection(map(loosely, cells))), min(width, usual))
             if score > best_score:
                 below = top[number + 1][2] if number + 1 < len(top) else cells
                 while len(cells) > len(below) and not cells[-1]:

@@ -2,10 +2,11 @@
 
 import glob
 import gzip
+import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -135,7 +136,12 @@ def _load_json(db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Se
 
     rows = "read_json_objects($file, format = $format, hive_partitioning = false)"
     parameters: dict = {"file": _literally(text), "format": "array" if array else "newline_delimited"}
-    keys = db.execute(f"SELECT DISTINCT unnest(json_keys(json)) FROM {rows} ORDER BY 1", parameters).fetchall()
+    try:
+        keys = db.execute(f"SELECT DISTINCT unnest(json_keys(json)) FROM {rows} ORDER BY 1", parameters).fetchall()
+    except duckdb.InvalidInputException:
+        if not array:
+            _refuse_broken_line(path, text)
+        raise
     if not keys:
         raise ValueError(f'{path} has no records. Write one JSON object a line, such as {{"size": 1, "kind": "a"}}.')
     header = [key for (key,) in keys]
@@ -144,6 +150,18 @@ def _load_json(db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Se
     values = [f"picked[{found.index(key) + 1}]" for key in found]
     rows = f"(SELECT json_extract_string(json, $keys) AS picked FROM {rows})"
     return Loaded(db, path, _store(db, wanted, values, rows, parameters), place)
+
+
+def _refuse_broken_line(path: Path, text: Path) -> None:
+    """DuckDB's own message can be a line off."""
+    with text.open(encoding="utf-8") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                json.loads(line.strip() or "{}")
+            except ValueError:
+                raise ValueError(
+                    f"Line {number} of {path} is not JSON: {line.strip()[:80]!r}. Write one whole object on each line."
+                ) from None
 
 
 def _load_delimited(
@@ -176,7 +194,7 @@ def _load_delimited(
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
     if layout.separator == "\t" and quoted is None:
-        swallowed = " OR ".join(f"(contains({cell}, chr(10)) AND contains({cell}, chr(9)))" for cell in every)
+        swallowed = any_of(f"contains({cell}, chr(10)) AND contains({cell}, chr(9))" for cell in every)
         if (row := first_row(db, swallowed, rows, parameters)) is not None:
             raise ValueError(
                 f"A quote in {layout.place(row)} of {path} opens a cell that holds tabs and line breaks. "
@@ -184,9 +202,16 @@ def _load_delimited(
             )
     if len(set(found)) > 1:
         header = {columns[name]: layout.header[place].strip() for name, place in zip(wanted, found, strict=True)}
-        if (row := first_row(db, " AND ".join(f"{c} = ${c}" for c in header), "cells", header)) is not None:
+        if (
+            row := first_row(db, f"[{', '.join(header)}] = $names", "cells", {"names": list(header.values())})
+        ) is not None:
             raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
     return Loaded(db, path, columns, layout.place, layout.separator)
+
+
+def any_of(conditions: Iterable[str]) -> str:
+    # A chain of ORs would pass DuckDB's limit on the depth of an expression in a wide table.
+    return f"CASE {' '.join(f'WHEN {condition} THEN true' for condition in conditions)} END"
 
 
 def first_row(db: duckdb.DuckDBPyConnection, condition: str, rows: str, parameters: dict | None = None) -> int | None:
