@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from batchloom._spans import offsets_of
-from batchloom.sources.formats import Loaded, any_of, first_row
+from batchloom.sources.formats import Loaded
 from batchloom.sources.raw import Column
+from batchloom.sources.sql import any_of, fetch, first_row, literal, matches
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +21,8 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = rf"""{_QUOTED}|[^,\s'"\[\]](?:[^,\[\]]*[^,\s\[\]])?"""
 _LIST = rf"(?s)\[\s*(?:(?:{_ITEM})[,\s]*)*\]"
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{group}'’\pZ]\d{{3}})+(?:[{mark}]\d*)?"  # noqa: RUF001
+_MISSING = "getvariable('missing')"
 _NO_NUMBER = "('', 'na', 'n/a', '#n/a', '<na>', 'nan', 'null', 'none')"
-
-
-def _text(value: str) -> str:
-    return "'" + value.replace("'", "''") + "'"
-
-
-def _matches(value: str, pattern: str) -> str:
-    return f"regexp_full_match({value}, {_text(pattern)})"
 
 
 def _is_json_list(cell: str) -> str:
@@ -36,15 +30,17 @@ def _is_json_list(cell: str) -> str:
 
 
 def _is_list(cell: str) -> str:
-    return f"CASE WHEN {_is_json_list(cell)} THEN true ELSE {_matches(cell, _LIST)} END"
+    return f"CASE WHEN {_is_json_list(cell)} THEN true ELSE {matches(cell, _LIST)} END"
 
 
 class Cells:
     def __init__(self, table: Loaded, missing: Sequence[str], decimal_comma: bool | None) -> None:
         self._table, self._db = table, table.db
-        self._missing = f"({', '.join(map(_text, ['', *missing]))})"
+        self._db.execute("SET VARIABLE missing = $words", {"words": ["", *missing]})
         # A code such as -999 is written -999.0 in a column of floats.
-        self._missing_numbers = [word for word in missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
+        codes = [float(word) for word in missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
+        self._db.execute("SET VARIABLE missing_codes = $codes::DOUBLE[]", {"codes": codes})
+        self._has_codes = bool(codes)
         self._decimal_comma = decimal_comma
 
     def place(self, row: int) -> str:
@@ -56,13 +52,13 @@ class Cells:
 
     def text(self, name: str) -> Column:
         cell = self._unless_missing(self._table.columns[name])
-        return self._word_lists(name, f"regexp_extract_all(lower({cell}), {_text(_WORD)})")
+        return self._word_lists(name, f"regexp_extract_all(lower({cell}), {literal(_WORD)})")
 
     def tokens(self, name: str) -> Column:
         cell = self._table.columns[name]
         if self.holds_lists(name):
             return self._word_lists(name, self._items(name, bare=_ITEM))
-        joined = _matches(cell, r"[^\s,;|]+([,;|][^\s,;|]+)+")
+        joined = matches(cell, r"[^\s,;|]+([,;|][^\s,;|]+)+")
         if (row := self._first(joined)) is not None and self._mostly(joined, cell):
             raise self._stray(name, row, 'Separate tokens by spaces, or write lists as ["a", "b"].')
         return self._word_lists(name, rf"regexp_extract_all({cell}, '[^\s\pZ]+')")
@@ -74,7 +70,7 @@ class Cells:
         else:
             # Where spaces or semicolons separate the items, a comma inside one is a decimal comma, and is refused.
             spaced = rf"regexp_split_to_array({cell}, '[,;]?\s+|;')"
-            lists = rf"""CASE WHEN {cell} IN {self._missing} THEN [] WHEN regexp_matches({cell}, '[\s;]') THEN {spaced}
+            lists = rf"""CASE WHEN {cell} IN {_MISSING} THEN [] WHEN regexp_matches({cell}, '[\s;]') THEN {spaced}
                 ELSE string_split({cell}, ',') END"""
         offsets = self._unnest(lists)
         values = self._fetch(self._number("item", "item"), "items")
@@ -95,7 +91,7 @@ class Cells:
         number = (
             rf"coalesce(try_cast(replace(regexp_replace({cell}, '[.,](.*[.,])', '\1'), ',', '.') AS DOUBLE), 'nan')"
         )
-        return self._fetch(number, f"(SELECT DISTINCT {cell} FROM cells WHERE {cell} NOT IN {self._missing})")
+        return self._fetch(number, f"(SELECT DISTINCT {cell} FROM cells WHERE {cell} NOT IN {_MISSING})")
 
     def holds_lists(self, name: str) -> bool:
         """Decide for the whole column, since a sentence may stand in brackets, and a list may be cut short."""
@@ -108,7 +104,7 @@ class Cells:
             plain = f"replace({cell}, ',', '.')"
         elif self._table.separator and self._decimal_comma is not None:
             group, mark = ".," if self._decimal_comma else ",."
-            grouped = _matches(cell, _THOUSANDS.format(group=group, mark=mark))
+            grouped = matches(cell, _THOUSANDS.format(group=group, mark=mark))
             plain = f"""replace(CASE WHEN {grouped} THEN regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')
                 WHEN NOT contains({cell}, '{group}') THEN {cell} END, ',', '.')"""
         elif self._table.separator == ";":
@@ -134,9 +130,9 @@ class Cells:
         # DuckDB would read 2020_01 as 202001.
         number = f"CASE WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain}, '\u2212', '-') AS DOUBLE) END"
         truth = f"CASE lower({cell}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
-        missing = f"lower({cell}) IN {_NO_NUMBER} OR {cell} IN {self._missing}"
-        if self._missing_numbers:
-            missing += f" OR {number} IN ({', '.join(self._missing_numbers)})"
+        missing = f"lower({cell}) IN {_NO_NUMBER} OR {cell} IN {_MISSING}"
+        if self._has_codes:
+            missing += f" OR {number} IN getvariable('missing_codes')"
         return f"CASE WHEN {missing} THEN 'nan'::DOUBLE ELSE coalesce({number}, {truth}, 'inf'::DOUBLE) END"
 
     def _shows_decimal_commas(self, names: Sequence[str]) -> bool:
@@ -145,7 +141,7 @@ class Cells:
             return False
         cells = [self._table.columns[name] for name in names]
         decimal, thousands = r"[-+]?\d*,\d+([eE][-+]?\d+)?", _THOUSANDS.format(group=",", mark=".")
-        sure = any_of(f"contains({c}, ',') AND {_matches(c, decimal)} AND NOT {_matches(c, thousands)}" for c in cells)
+        sure = any_of(f"contains({c}, ',') AND {matches(c, decimal)} AND NOT {matches(c, thousands)}" for c in cells)
         points = any_of(f"contains({self._unless_missing(cell)}, '.')" for cell in cells)
         if self._first(sure) is None or self._first(points) is not None:
             return False
@@ -155,10 +151,10 @@ class Cells:
     def _refuse_thousands_points(self, name: str) -> None:
         """Files with semicolons come from places where 950 and 1.200 may well be whole numbers."""
         cell = self._table.columns[name]
-        grouped = _matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
-        small = _matches(cell, r"[-+]?\d{1,3}")
+        grouped = matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        small = matches(cell, r"[-+]?\d{1,3}")
         row = self._first(grouped)
-        others = f"NOT ({grouped} OR {small} OR {cell} IN {self._missing})"
+        others = f"NOT ({grouped} OR {small} OR {cell} IN {_MISSING})"
         if row is not None and self._first(small) is not None and self._first(others) is None:
             fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
             raise self._stray(name, row, fix)
@@ -166,16 +162,16 @@ class Cells:
     def _items(self, name: str, bare: str) -> str:
         """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""
         cell = self._table.columns[name]
-        if (row := self._first(f"NOT ({_is_list(cell)} OR {cell} IN {self._missing})")) is not None:
+        if (row := self._first(f"NOT ({_is_list(cell)} OR {cell} IN {_MISSING})")) is not None:
             raise self._stray(name, row, 'Most of its cells are lists. Write this one so too, as ["a", "b"] or [1, 2].')
         unquoted = (
             r"""CASE WHEN x[1] IN ('"', '''') THEN regexp_replace(x[2:-2], '\\([\\"''])', '\1', 'g') ELSE x END"""
         )
-        spaced_numbers = _matches(cell, r"\[[\d\s]*\]")
-        return rf"""CASE WHEN {cell} IN {self._missing} THEN []
+        spaced_numbers = matches(cell, r"\[[\d\s]*\]")
+        return rf"""CASE WHEN {cell} IN {_MISSING} THEN []
             WHEN {_is_json_list(cell)} THEN json_extract_string({cell}, '$[*]')
             WHEN {spaced_numbers} THEN regexp_extract_all({cell}, '\d+')
-            ELSE list_transform(regexp_extract_all({cell}, {_text(bare)}), lambda x: {unquoted}) END"""
+            ELSE list_transform(regexp_extract_all({cell}, {literal(bare)}), lambda x: {unquoted}) END"""
 
     def _unnest(self, lists: str) -> np.ndarray:
         """Fill the view `items` with the items of all lists, and return the rows' offsets in it."""
@@ -197,14 +193,14 @@ class Cells:
         return Column(name, self._fetch(f"enum_code(({value})::word)::INTEGER", rows), words)
 
     def _unless_missing(self, cell: str) -> str:
-        return f"CASE WHEN {cell} IN {self._missing} THEN '' ELSE {cell} END"
+        return f"CASE WHEN {cell} IN {_MISSING} THEN '' ELSE {cell} END"
 
     def _mostly(self, condition: str, cell: str) -> bool:
-        met = self._fetch(condition, f"cells WHERE {cell} NOT IN {self._missing}")
+        met = self._fetch(condition, f"cells WHERE {cell} NOT IN {_MISSING}")
         return bool(2 * met.sum() > len(met))
 
     def _fetch(self, value: str, rows: str = "cells") -> np.ndarray:
-        return np.asarray(self._db.execute(f"SELECT {value} AS value FROM {rows}").fetchnumpy()["value"])
+        return fetch(self._db, value, rows)
 
     def _first(self, condition: str) -> int | None:
         return first_row(self._db, condition, "cells")

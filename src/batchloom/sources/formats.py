@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +17,7 @@ import duckdb
 
 from batchloom.sources.delimited import find_layout
 from batchloom.sources.headers import find_columns
+from batchloom.sources.sql import any_of, connect, first_row
 
 _SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
@@ -47,13 +48,7 @@ def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) 
             f"The name of {path} does not end in .csv, .tsv, .jsonl or .parquet, with or without .gz. Save the table "
             "in one of these formats. For .npz, .npy and .pt files use the array source (data/source=arrays)."
         )
-    with (
-        TemporaryDirectory(prefix="batchloom-") as folder,
-        # DuckDB would otherwise spill into the working directory, and fetch extensions from the network.
-        duckdb.connect(config={"temp_directory": folder, "autoinstall_known_extensions": False}) as db,
-    ):
-        db.execute("SET enable_progress_bar = false")
-        db.execute("SET TimeZone = 'UTC'")
+    with TemporaryDirectory(prefix="batchloom-") as folder, connect(folder) as db:
         plain = Path(folder, "table")
         try:
             if suffix in _PARQUET:
@@ -207,14 +202,3 @@ def _load_delimited(
         ) is not None:
             raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
     return Loaded(db, path, columns, layout.place, layout.separator)
-
-
-def any_of(conditions: Iterable[str]) -> str:
-    # A chain of ORs would pass DuckDB's limit on the depth of an expression in a wide table.
-    return f"CASE {' '.join(f'WHEN {condition} THEN true' for condition in conditions)} END"
-
-
-def first_row(db: duckdb.DuckDBPyConnection, condition: str, rows: str, parameters: dict | None = None) -> int | None:
-    """Return the number of the first row that meets a condition."""
-    met = db.execute(f"SELECT coalesce({condition}, false) AS met FROM {rows}", parameters).fetchnumpy()["met"]
-    return int(met.argmax()) if met.any() else None

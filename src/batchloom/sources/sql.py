@@ -1,0 +1,46 @@
+"""A DuckDB connection that keeps rows in file order, and the few pieces that our queries are built from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import duckdb
+import numpy as np
+
+Database = duckdb.DuckDBPyConnection
+
+
+def connect(scratch: str) -> Database:
+    """Open a database in memory that spills into the folder `scratch` and never fetches an extension."""
+    db = duckdb.connect(config={"temp_directory": scratch, "autoinstall_known_extensions": False, "threads": 1})
+    # Columns are fetched one by one, so they line up only while every query keeps the order of the rows. A SELECT from
+    # one table does and a join does not, but this optimizer makes a join of a long IN list. On a single thread no
+    # other rewrite can deal out blocks of rows either.
+    db.execute("SET disabled_optimizers = 'in_clause'")
+    db.execute("SET enable_progress_bar = false")
+    db.execute("SET TimeZone = 'UTC'")
+    return db
+
+
+def fetch(db: Database, value: str, rows: str, parameters: dict[str, Any] | None = None) -> np.ndarray:
+    """Return `value`, which must never be NULL, for each row."""
+    return np.asarray(db.execute(f"SELECT {value} AS value FROM {rows}", parameters).fetchnumpy()["value"])
+
+
+def first_row(db: Database, condition: str, rows: str, parameters: dict[str, Any] | None = None) -> int | None:
+    """Return the number of the first row that meets a condition."""
+    met = fetch(db, f"coalesce({condition}, false)", rows, parameters)
+    return int(met.argmax()) if met.any() else None
+
+
+def any_of(conditions: Iterable[str]) -> str:
+    # A chain of ORs would pass DuckDB's limit on the depth of an expression in a wide table.
+    return f"CASE {' '.join(f'WHEN {condition} THEN true' for condition in conditions)} END"
+
+
+def literal(pattern: str) -> str:
+    """Quote one of our own patterns. A user's text is always bound as a parameter instead."""
+    return "'" + pattern.replace("'", "''") + "'"
+
+
+def matches(value: str, pattern: str) -> str:
+    return f"regexp_full_match({value}, {literal(pattern)})"
