@@ -12,7 +12,7 @@ from batchloom.sources.files import AnyPath
 from batchloom.sources.fitted import FittedSource
 from batchloom.sources.headers import find_columns
 from batchloom.sources.options import Names, names, one_name, optional_task, target_as_input
-from batchloom.sources.raw import Column, Rows, kept_rows
+from batchloom.sources.raw import MAX_NUMBER, Column, Rows, kept_rows
 from batchloom.sources.targets import infer_task
 
 log = logging.getLogger(__name__)
@@ -172,10 +172,10 @@ class _File:
         array = self.array(name, single)
         if array.dtype.kind in "US":
             raise TypeError(f"The array {name!r} of {self.path} holds strings. Convert it, or read it as categories.")
-        if len(bad := np.argwhere(np.isinf(array))):
+        if len(bad := np.argwhere(np.abs(array) > np.float64(MAX_NUMBER))):
             raise ValueError(
                 f"The array {name!r} of {self.path} holds {array[tuple(bad[0])]} at index {bad[0, 0]}. "
-                "Write a finite number, or NaN if it is missing."
+                "Write a number of at most 1e30, or NaN if it is missing."
             )
         return Column(name, array.astype(np.float64) if single else array)
 

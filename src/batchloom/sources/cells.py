@@ -9,7 +9,8 @@ import numpy as np
 
 from batchloom._spans import offsets_of
 from batchloom.sources.formats import Loaded
-from batchloom.sources.raw import Column
+from batchloom.sources.raw import MAX_NUMBER, Column
+from batchloom.sources.spelling import lookalikes
 from batchloom.sources.sql import any_of, fetch, first_row, literal, matches
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # Scripts that put no spaces between words are read a character at a time.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _WORD = rf"[^\s\pZ\pP\pS\pC{_UNSPACED}]+|[^\s\pZ\pC]"
+_CURLY, _STRAIGHT = "\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = rf"""{_QUOTED}|[^,\s'"\[\]](?:[^,\[\]]*[^,\s\[\]])?"""
 _LIST = rf"(?s)\[\s*(?:(?:{_ITEM})[,\s]*)*\]"
@@ -47,12 +49,21 @@ class Cells:
         return f"{self._table.place(row)} of {self._table.path}"
 
     def categories(self, name: str, keep_spelling: bool = False) -> Column:
+        """With `keep_spelling`, as for names of groups, only an empty cell is missing."""
         cell = self._table.columns[name]
-        return self._words(name, cell if keep_spelling else self._unless_missing(cell))
+        column = self._words(name, cell if keep_spelling else self._unless_missing(cell))
+        if pair := lookalikes(column.words or []):
+            log.warning(
+                "The column %r of %s holds both %r and %r. Values count as different if their letter case or their "
+                "way of writing a date differs: if that is not meant, spell them alike.",
+                *(name, self._table.path.name, *pair),
+            )
+        return column
 
     def text(self, name: str) -> Column:
         cell = self._unless_missing(self._table.columns[name])
-        return self._word_lists(name, f"regexp_extract_all(lower({cell}), {literal(_WORD)})")
+        plain = f"translate(lower({cell}), {literal(_CURLY)}, {literal(_STRAIGHT)})"
+        return self._word_lists(name, f"regexp_extract_all({plain}, {literal(_WORD)})")
 
     def tokens(self, name: str) -> Column:
         cell = self._table.columns[name]
@@ -74,7 +85,7 @@ class Cells:
                 ELSE string_split({cell}, ',') END"""
         offsets = self._unnest(lists)
         values = self._fetch(self._number("item", "item"), "items")
-        if len(bad := np.flatnonzero(np.isinf(values))):
+        if len(bad := np.flatnonzero(np.abs(values) > MAX_NUMBER)):
             row = int(offsets.searchsorted(bad[0], side="right")) - 1
             fix = "Write a flat list of finite numbers with decimal points, such as [1.5, 2]."
             raise self._stray(name, row, fix, self._value("item", "items", int(bad[0])))
@@ -108,9 +119,9 @@ class Cells:
             plain = f"""replace(CASE WHEN {grouped} THEN regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')
                 WHEN NOT contains({cell}, '{group}') THEN {cell} END, ',', '.')"""
         elif self._table.separator == ";":
-            self._refuse_thousands_points(name)
+            self._check_thousands_points(name)
         values = self._fetch(self._number(cell, plain))
-        if len(bad := np.flatnonzero(np.isinf(values))):
+        if len(bad := np.flatnonzero(np.abs(values) > MAX_NUMBER)):
             value = self._value(cell, "cells", int(bad[0]))
             if self._table.separator and re.fullmatch(r"[-+]?\d+([.,'’\s]\d+)+", value):  # noqa: RUF001
                 fix = (
@@ -119,8 +130,8 @@ class Cells:
                 )
             else:
                 fix = (
-                    "Write a finite number such as -1.5 (no decimal comma), leave the cell empty, add the value to the "
-                    "option missing, or read the column as categorical (a target: task=classification)."
+                    "Write a number such as -1.5 (no decimal comma, at most 1e30), leave the cell empty, add the value "
+                    "to the option missing, or read the column as categorical (a target: task=classification)."
                 )
             raise self._stray(name, int(bad[0]), f"Cells that are not numbers: {len(bad)}. {fix}")
         return Column(name, values)
@@ -148,22 +159,28 @@ class Cells:
         log.info("Reading the numbers of %s with decimal commas.", self._table.path.name)
         return True
 
-    def _refuse_thousands_points(self, name: str) -> None:
+    def _check_thousands_points(self, name: str) -> None:
         """Files with semicolons come from places where 950 and 1.200 may well be whole numbers."""
         cell = self._table.columns[name]
         grouped = matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
         small = matches(cell, r"[-+]?\d{1,3}")
         row = self._first(grouped)
         others = f"NOT ({grouped} OR {small} OR {cell} IN {_MISSING})"
-        if row is not None and self._first(small) is not None and self._first(others) is None:
-            fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
+        if row is None or self._first(others) is not None:
+            return
+        fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
+        if self._first(small) is not None:
             raise self._stray(name, row, fix)
+        log.warning("%s", self._stray(name, row, f"It is read as a decimal point. {fix}"))
 
     def _items(self, name: str, bare: str) -> str:
         """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""
         cell = self._table.columns[name]
         if (row := self._first(f"NOT ({_is_list(cell)} OR {cell} IN {_MISSING})")) is not None:
             raise self._stray(name, row, 'Most of its cells are lists. Write this one so too, as ["a", "b"] or [1, 2].')
+        nested = f"list_has_any(json_type({cell}, '$[*]'), ['ARRAY', 'OBJECT'])"
+        if (row := self._first(f"CASE WHEN {_is_json_list(cell)} THEN {nested} END")) is not None:
+            raise self._stray(name, row, 'Lists cannot be nested. Write a flat one, such as ["a", "b"] or [1, 2].')
         unquoted = (
             r"""CASE WHEN x[1] IN ('"', '''') THEN regexp_replace(x[2:-2], '\\([\\"''])', '\1', 'g') ELSE x END"""
         )
@@ -178,7 +195,7 @@ class Cells:
         self._db.execute(f"CREATE OR REPLACE TABLE lists AS SELECT {lists} AS list FROM cells")
         self._db.execute(
             "CREATE OR REPLACE VIEW items AS "
-            "SELECT coalesce(nfc_normalize(item), '') AS item FROM (SELECT unnest(list) AS item FROM lists)"
+            "SELECT coalesce(trim(nfc_normalize(item)), '') AS item FROM (SELECT unnest(list) AS item FROM lists)"
         )
         return offsets_of(self._fetch("len(list)", "lists"))
 

@@ -5,13 +5,14 @@ start with # for comments, and says nothing of what it skipped.
 """
 
 import csv
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from batchloom.sources.headers import loosely
+from batchloom.sources.spelling import loosely
 
 HEADER_SEARCH_ROWS = 100
 
@@ -42,6 +43,15 @@ class Delimited:
                 if cells:
                     yield first, done, cells
 
+    def body(self) -> Path:
+        """Copy the lines below the header. DuckDB's own `skip` miscounts where a title or a name holds a line break."""
+        body = self.text.with_suffix(".body")
+        with self.text.open("rb") as source, body.open("wb") as copy:
+            for _ in range(self.skip):
+                source.readline()
+            shutil.copyfileobj(source, copy)
+        return body
+
     def place(self, row: int) -> str:
         with suppress(csv.Error, StopIteration):
             return f"line {next(islice(self.records(), row, None))[0]}"
@@ -58,7 +68,9 @@ class Delimited:
                         f"{self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes around any "
                         f"value that holds {self.separator!r}, such as a number with a decimal comma."
                     )
-        except csv.Error:
+        except csv.Error as error:
+            if "field limit" in str(error):
+                return f"The row after line {last} has a very long cell. Check it and later rows for an open quote."
             return (
                 f"The row after line {last} has a quote that is not closed at the end of a cell. Double each quote "
                 "inside a quoted cell or, if quotes are ordinary text in this file, set quoted=false."

@@ -2,13 +2,12 @@
 
 import glob
 import gzip
-import json
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,18 +16,20 @@ import duckdb
 
 from batchloom.sources.delimited import find_layout
 from batchloom.sources.headers import find_columns
-from batchloom.sources.sql import any_of, connect, first_row
+from batchloom.sources.spelling import loosely
+from batchloom.sources.sql import Database, any_of, connect, fetch, first_row
 
 _SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-_SPACES_ONLY = re.compile(r"\n +(?=\n|\Z)")
+
+MAX_CSV_ROW, MAX_JSON_RECORD = 2_000_000, 16_000_000  # bytes
 
 
 @dataclass(frozen=True)
 class Loaded:
     """A file in the table `cells` of `db`. Cells are trimmed text, never NULL; lists are written as JSON."""
 
-    db: duckdb.DuckDBPyConnection
+    db: Database
     path: Path
     columns: dict[str, str]  # by the user's name; the SQL names are c0, c1, ..., so no name of theirs enters a query
     place: Callable[[int], str]  # where a row is, in the terms of the file
@@ -54,9 +55,11 @@ def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) 
             if suffix in _PARQUET:
                 loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
             elif suffix in _JSON:
-                loaded = _load_json(db, path, _decode(path, zipped, encoding, plain), wanted)
+                lines = suffix != ".json"
+                text = _decode(path, zipped, encoding, plain, MAX_JSON_RECORD if lines else None)
+                loaded = _load_json(db, path, text, wanted, lines)
             else:
-                text = _decode(path, zipped, encoding, plain)
+                text = _decode(path, zipped, encoding, plain, MAX_CSV_ROW)
                 loaded = _load_delimited(db, path, text, wanted, _SEPARATORS[suffix], quoted)
         except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
             cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
@@ -78,16 +81,18 @@ def _unzip(path: Path, plain: Path) -> Path:
     return plain
 
 
-def _decode(path: Path, zipped: bool, encoding: str, plain: Path) -> Path:
+def _decode(path: Path, zipped: bool, encoding: str, plain: Path, limit: int | None) -> Path:
     """Copy a text file as UTF-8 with plain line ends and really empty blank lines, which is what DuckDB parses."""
+    codec = "utf-8-sig" if encoding == "utf-8" else encoding
     try:
         with (
-            gzip.open(path, "rt", encoding=encoding) if zipped else path.open(encoding=encoding) as source,
+            gzip.open(path, "rt", encoding=codec) if zipped else path.open(encoding=codec) as source,
             plain.open("w", encoding="utf-8", newline="") as copy,
         ):
-            copy.write(source.read(1).removeprefix("\ufeff"))
-            while chunk := source.read(1 << 20) + source.readline():
-                copy.write(_SPACES_ONLY.sub("\n", "\n" + chunk)[1:])
+            for number, line in enumerate(iter(partial(source.readline, limit or -1), ""), 1):
+                if len(line) == limit:
+                    raise ValueError(f"Line {number} of {path} passes the limit of {limit:,} bytes. Shorten it.")
+                copy.write(line if line.strip(" \n") else "\n")
     except UnicodeError:
         raise ValueError(
             f"{path} is not {encoding} text. Save it as UTF-8, or set encoding, for example to cp1252 or utf-16."
@@ -95,9 +100,7 @@ def _decode(path: Path, zipped: bool, encoding: str, plain: Path) -> Path:
     return plain
 
 
-def _store(
-    db: duckdb.DuckDBPyConnection, wanted: Sequence[str], values: Sequence[str], rows: str, parameters: dict
-) -> dict[str, str]:
+def _store(db: Database, wanted: Sequence[str], values: Sequence[str], rows: str, parameters: dict) -> dict[str, str]:
     """Make the table `cells` from SQL for each wanted column's value and for the rows."""
     columns = {value: f"c{number}" for number, value in enumerate(values)}
     cleaned = ", ".join(f"coalesce(trim(nfc_normalize({value}), $spaces), '') AS {c}" for value, c in columns.items())
@@ -109,7 +112,7 @@ def _literally(path: Path) -> str:
     return glob.escape(str(path.absolute()))
 
 
-def _load_parquet(db: duckdb.DuckDBPyConnection, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
+def _load_parquet(db: Database, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
     rows, parameters = "read_parquet($file, hive_partitioning = false)", {"file": _literally(file)}
     header = db.execute(f"DESCRIBE SELECT * FROM {rows}", parameters).fetchall()
     values = [
@@ -119,61 +122,59 @@ def _load_parquet(db: duckdb.DuckDBPyConnection, path: Path, file: Path, wanted:
     return Loaded(db, path, _store(db, wanted, values, rows, parameters), lambda row: f"row {row + 1}")
 
 
-def _load_json(db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Sequence[str]) -> Loaded:
-    with text.open(encoding="utf-8") as file:
-        array = file.read(1024).lstrip().startswith("[")
-
+def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], lines: bool) -> Loaded:
     def place(row: int) -> str:
-        if array:
+        if not lines:
             return f"record {row + 1}"
         with text.open(encoding="utf-8") as file:
             return f"line {next(islice((n for n, line in enumerate(file, 1) if line.strip()), row, None))}"
 
-    rows = "read_json_objects($file, format = $format, hive_partitioning = false)"
-    parameters: dict = {"file": _literally(text), "format": "array" if array else "newline_delimited"}
-    try:
-        keys = db.execute(f"SELECT DISTINCT unnest(json_keys(json)) FROM {rows} ORDER BY 1", parameters).fetchall()
-    except duckdb.InvalidInputException:
-        if not array:
-            _refuse_broken_line(path, text)
-        raise
-    if not keys:
-        raise ValueError(f'{path} has no records. Write one JSON object a line, such as {{"size": 1, "kind": "a"}}.')
-    header = [key for (key,) in keys]
+    # With ignore_errors a broken line becomes NULL, and is refused below. DuckDB's own message is a line off.
+    rows = f"""read_json_objects(
+        $file, format = '{"newline_delimited" if lines else "auto"}', ignore_errors = {lines},
+        maximum_object_size = {MAX_JSON_RECORD}, hive_partitioning = false
+    )"""
+    file = {"file": _literally(text)}
+    if (row := first_row(db, "json IS NULL OR NOT starts_with(json, '{')", rows, file)) is not None:
+        raise ValueError(
+            f"In {path}, {place(row)} is not a JSON object. Write one whole object a line, such as "
+            '{"size": 1, "kind": "a"}. A file that holds one array of objects must be named .json.'
+        )
+    header = sorted(fetch(db, "DISTINCT unnest(json_keys(json))", rows, file))
+    if not header:
+        raise _empty(path)
     found = [header[position] for position in find_columns(path, wanted, header)]
-    parameters["keys"] = ["/" + key.replace("~", "~0").replace("/", "~1") for key in found]
+    for key in found:
+        for other in (other for other in header if other != key and loosely(other) == loosely(key)):
+            instead = "json_exists(json, $other) AND NOT json_exists(json, $key)"
+            if (
+                row := first_row(db, instead, rows, file | {"key": _pointer(key), "other": _pointer(other)})
+            ) is not None:
+                raise ValueError(f"In {path}, {place(row)} has {other!r} where others have {key!r}. Spell them alike.")
     values = [f"picked[{found.index(key) + 1}]" for key in found]
     rows = f"(SELECT json_extract_string(json, $keys) AS picked FROM {rows})"
-    return Loaded(db, path, _store(db, wanted, values, rows, parameters), place)
+    return Loaded(db, path, _store(db, wanted, values, rows, file | {"keys": list(map(_pointer, found))}), place)
 
 
-def _refuse_broken_line(path: Path, text: Path) -> None:
-    """DuckDB's own message can be a line off."""
-    with text.open(encoding="utf-8") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                json.loads(line.strip() or "{}")
-            except ValueError:
-                raise ValueError(
-                    f"Line {number} of {path} is not JSON: {line.strip()[:80]!r}. Write one whole object on each line."
-                ) from None
+def _pointer(key: str) -> str:
+    return "/" + key.replace("~", "~0").replace("/", "~1")
 
 
 def _load_delimited(
-    db: duckdb.DuckDBPyConnection, path: Path, text: Path, wanted: Sequence[str], separators: str, quoted: bool | None
+    db: Database, path: Path, text: Path, wanted: Sequence[str], separators: str, quoted: bool | None
 ) -> Loaded:
     layout = find_layout(text, wanted, separators, quoted is not False)
     if layout is None:
         raise _empty(path)
     found = find_columns(path, wanted, layout.header)
     every = [f"f{place}" for place in range(len(layout.header))]
-    rows = """read_csv(
-        $file, auto_detect = false, header = false, hive_partitioning = false, skip = $skip, new_line = '\\n',
-        delim = $separator, quote = $quote, escape = $quote, columns = $columns, allow_quoted_nulls = false
+    rows = f"""read_csv(
+        $file, auto_detect = false, header = false, hive_partitioning = false, new_line = '\\n',
+        delim = $separator, quote = $quote, escape = $quote, columns = $columns, allow_quoted_nulls = false,
+        max_line_size = {MAX_CSV_ROW}
     )"""
     parameters = {
-        "file": _literally(text),
-        "skip": layout.skip,
+        "file": _literally(layout.body()),
         "separator": layout.separator,
         "quote": '"' if layout.quoted else "",
         "columns": dict.fromkeys(every, "VARCHAR"),
@@ -197,8 +198,7 @@ def _load_delimited(
             )
     if len(set(found)) > 1:
         header = {columns[name]: layout.header[place].strip() for name, place in zip(wanted, found, strict=True)}
-        if (
-            row := first_row(db, f"[{', '.join(header)}] = $names", "cells", {"names": list(header.values())})
-        ) is not None:
+        row = first_row(db, f"[{', '.join(header)}] = $names", "cells", {"names": list(header.values())})
+        if row is not None:
             raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
     return Loaded(db, path, columns, layout.place, layout.separator)

@@ -17,8 +17,9 @@ def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[i
     groups = group_numbers(keys)
     order = kept[groups[kept].argsort(kind="stable")]
     sizes = np.bincount(groups[order], minlength=groups.max() + 1)
-    if rows.target is not None:
-        sizes = sizes[sizes > 0]
+    firsts = np.unique(groups, return_index=True)[1]
+    named = ~np.any([key.missing()[firsts] for key in keys], axis=0)
+    sizes = sizes[named if rows.target is None else sizes > 0]
     offsets = offsets_of(sizes)
 
     def joined(column: Column) -> Column:
@@ -26,8 +27,8 @@ def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[i
         return replace(column, offsets=offsets if column.offsets is None else column.offsets[offsets])
 
     def constant(column: Column, fix: str) -> Column:
-        firsts = order[offsets[:-1]]
-        own_first = firsts.repeat(sizes)
+        leaders = order[offsets[:-1]]
+        own_first = leaders.repeat(sizes)
         if len(odd := np.flatnonzero(column.values[order] != column.values[own_first])):
             row, first = int(order[odd[0]]), int(own_first[odd[0]])
             group = ", ".join(f"{key.name}={key.at(row)!r}" for key in keys)
@@ -35,12 +36,11 @@ def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[i
                 f"The column {column.name!r} must be constant in a group, but in the group {group} it changes from "
                 f"{column.at(first)!r} to {column.at(row)!r} in {place(row)}. {fix}"
             )
-        return column.take(firsts)
+        return column.take(leaders)
 
     inputs = {name: [joined(column) for column in columns] for name, columns in rows.inputs.items()}
     if rows.target is None:
-        firsts = np.unique(groups, return_index=True)[1]
-        names = {key.name: np.array(key.words, dtype=object)[key.values[firsts]].tolist() for key in keys}
+        names = {key.name: np.array(key.words, dtype=object)[key.values[firsts[named]]].tolist() for key in keys}
         return Rows(inputs, None, rows.layout, names=names)
     if rows.layout["task"] == "tagging":
         target = joined(rows.target)

@@ -1,14 +1,10 @@
 """Matching the names that a user gave with those in a file."""
 
 import difflib
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-
-def loosely(name: str) -> str:
-    """Return a name without the differences of letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+from batchloom.sources.spelling import loosely
 
 
 def find_columns(path: Path, wanted: Sequence[str], header: Sequence[str]) -> list[int]:

@@ -1,8 +1,6 @@
 """Scaling and vocabularies: fitted on training rows, kept as plain values, and applied to any rows."""
 
 import logging
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -13,11 +11,11 @@ import torch
 from batchloom.columns.ragged import Ragged
 from batchloom.sources.base import Input, Schema
 from batchloom.sources.raw import Column, Rows
+from batchloom.sources.spelling import WHOLE_NUMBER, canonical, loosely
 
 log = logging.getLogger(__name__)
 
 UNSEEN, FIRST_ID = 1, 2
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
 
 
 def fit(rows: Rows, min_count: int) -> dict[str, Any]:
@@ -103,44 +101,26 @@ def _features(columns: list[Column], fitted: Mapping[str, Any]) -> np.ndarray:
     return np.concatenate([real, values, absent[:, fitted["gaps"]]], axis=1, dtype=np.float32)
 
 
-def _key(word: str) -> str:
-    """Unite the spellings that programs give to one value: 3 and 3.0, true and TRUE."""
-    if whole := _WHOLE_NUMBER.fullmatch(word):
-        return whole[1]
-    return word.lower() if word in ("True", "TRUE", "False", "FALSE") else word
-
-
 def _fit_words(column: Column, min_count: int) -> list[str]:
+    """Return the words in order of first appearance, so that their ids do not depend on how they are spelled."""
     assert column.words is not None
     counts = np.bincount(column.values, minlength=len(column.words))
+    first = np.full(len(counts), len(column.values))
+    np.minimum.at(first, column.values, np.arange(len(column.values)))
     totals: Counter[str] = Counter()
     spellings: dict[str, str] = {}
-    for word, count in zip(column.words, counts.tolist(), strict=True):
-        if count:
-            totals[key := _key(word)] += count
-            spellings.setdefault(key, word)
-    kept = [key for key, total in totals.items() if total >= min_count]
-    # Whole numbers go by value, so that the classes 0 to 11 keep their numbers.
-    kept.sort(key=lambda key: (0, int(key), key) if _WHOLE_NUMBER.fullmatch(key) else (1, 0, key))
-    words = [spellings[key] for key in kept]
-    if column.offsets is None:
-        _warn_of_lookalikes(column.name, words)
-    return words
-
-
-def _warn_of_lookalikes(name: str, words: list[str]) -> None:
-    seen: dict[str, str] = {}
-    for word in words:
-        other = seen.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip(".") or word, word)
-        if other != word:
-            log.warning(
-                "%r and %r in %r count as different values. If they are one, spell them alike.", other, word, name
-            )
-            return
+    for number in first.argsort()[: np.count_nonzero(counts)].tolist():
+        totals[key := canonical(column.words[number])] += int(counts[number])
+        spellings.setdefault(key, column.words[number])
+    return [word for key, word in spellings.items() if totals[key] >= min_count]
 
 
 def _fit_labels(target: Column) -> list[str]:
-    labels = _fit_words(target, 1)
+    # Whole numbers go by value, so that the classes 0 to 11 keep their numbers.
+    labels = sorted(
+        _fit_words(target, 1),
+        key=lambda word: (0, int(canonical(word)), word) if WHOLE_NUMBER.fullmatch(word) else (1, 0, word.casefold()),
+    )
     if len(labels) == 1 or len(labels) > max(len(target.values) / 2, 20):
         log.warning(
             "The target %r has %d distinct labels in %d training rows. Check that target and task are what you mean.",
@@ -150,13 +130,19 @@ def _fit_labels(target: Column) -> list[str]:
 
 
 def _ids(column: Column, words: list[str], first: int, unseen: int, split: str) -> np.ndarray:
+    """A word that training never saw takes the id of the only one that differs from it in letter case, if any."""
     assert column.words is not None
-    known = {_key(word): number for number, word in enumerate(words, first)}
-    ids = np.array([known.get(_key(word), unseen) for word in column.words], dtype=np.int64)[column.values]
+    known = {canonical(word): number for number, word in enumerate(words, first)}
+    alike: dict[str, int] = {}
+    for key, number in known.items():
+        alike[loose] = unseen if (loose := loosely(key)) in alike else number
+    numbers = [known[key] if key in known else alike.get(loosely(key), unseen) for key in map(canonical, column.words)]
+    ids = np.array(numbers, dtype=np.int64)[column.values]
     if count := int((ids == unseen).sum()):
         log.log(
-            logging.WARNING if 2 * count > len(ids) else logging.DEBUG,
-            "%d of %d %s values of %r, such as %r, are not in the vocabulary of the training rows.",
-            *(count, len(ids), split, column.name, column.at(int((ids == unseen).argmax()))),
+            # Running text always has rare words.
+            logging.WARNING if 2 * count > len(ids) else logging.INFO if column.offsets is None else logging.DEBUG,
+            "%d of %d %s values of %r, such as %r, are not among those of the training rows, such as %s.",
+            *(count, len(ids), split, column.name, column.at(int((ids == unseen).argmax()))[:80], words[:3]),
         )
     return ids

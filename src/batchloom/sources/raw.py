@@ -11,6 +11,8 @@ from batchloom._spans import offsets_of, positions
 
 log = logging.getLogger(__name__)
 
+MAX_NUMBER = 1e30  # Beyond it lie the codes that some programs write for "no data", such as -3.4e38.
+
 
 @dataclass(frozen=True)
 class Column:

@@ -88,6 +88,7 @@ class TableSource(FittedSource):
         self._decimal_comma = None if decimal_comma is None else flag("decimal_comma", decimal_comma)
         self._quoted = None if quoted is None else flag("quoted", quoted)
         try:
+            "".encode(str(encoding))
             self._encoding = codecs.lookup(str(encoding)).name
         except LookupError:
             raise ValueError(f"encoding={encoding!r} is unknown. Give a name such as utf-8 or cp1252.") from None
@@ -162,16 +163,16 @@ def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, lis
 
 
 def _usable_rows(path: Path, rows: Rows, keys: Sequence[Column]) -> np.ndarray:
+    empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
     lacking = {}
     if rows.target is not None:
         reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
         lacking[reason] = rows.target.missing()
-        lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
+    elif empty.any() and not keys:
+        log.warning("%d of %d rows of %s have no input, but get a prediction.", empty.sum(), len(rows), path.name)
+    lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
     # Tags must line up with the file's rows, so there an empty step stays.
     if keys and rows.layout["task"] != "tagging":
-        empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
-        if rows.target is None:
-            return np.flatnonzero(~empty)
         lacking["they have no input to add to their sequence"] = empty
     return kept_rows(path, len(rows), lacking)
 

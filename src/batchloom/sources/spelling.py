@@ -1,0 +1,39 @@
+"""Which spellings of a name or a value are the same, and which only look it."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
+_DATE_SPELLINGS = re.compile(
+    r"(\d{4}-\d\d-\d\d)|(\d{4}-\d\d-\d\d[ T]00:00\S*)|(\d{4}/\d\d?/\d\d?)"
+    r"|(\d\d?/\d\d?/\d{4})|(\d\d?/\d\d?/\d\d)|(\d\d?\.\d\d?\.\d{4})|(\d\d?-\d\d?-\d{4})"
+    r"|(\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4})|([A-Za-z]{3,9} \d\d?, \d{4})"
+)
+
+
+def canonical(word: str) -> str:
+    """Unite the spellings that programs give to one value: 3 and 3.0, true and TRUE."""
+    if whole := WHOLE_NUMBER.fullmatch(word):
+        return whole[1]
+    return word.lower() if word in ("True", "TRUE", "False", "FALSE") else word
+
+
+def loosely(name: str) -> str:
+    """Return a name without the differences of letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
+    """Return two words that differ only in letter case or spacing, or two dates that are written in different ways."""
+    seen: dict[str, str] = {}
+    dates: dict[int | None, str] = {}
+    for word in words:
+        other = seen.setdefault(loosely(word), word)
+        if other != word and canonical(other) != canonical(word):
+            return other, word
+        if date := _DATE_SPELLINGS.fullmatch(word):
+            dates.setdefault(date.lastindex, word)
+            if len(dates) > 1:
+                return next(iter(dates.values())), word
+    return None
