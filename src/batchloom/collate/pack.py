@@ -44,6 +44,8 @@ class Pack(SequenceCollate):
         self.val = check_val(val)
         self.position_ids = field_name("position_ids", position_ids)
         self.segment_ids = field_name("segment_ids", segment_ids)
+        if position_ids is not None and position_ids == segment_ids:
+            raise ValueError(f"position_ids and segment_ids are both named {segment_ids!r}. Give each its own name.")
         self.blank_first = flag("blank_first", blank_first)
 
     def _check(self, lengths: np.ndarray, where: str) -> int:

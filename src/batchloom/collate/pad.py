@@ -14,11 +14,11 @@ from batchloom.collate.base import Part, Reader, Sibling, field_name, join_reade
 from batchloom.collate.fields import Field
 from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, device_of, dtype_of, host_view, own_tensor, upload
+from batchloom.columns.arrays import cast, device_of, dtype_of, host_view, own_tensor, upload, zero
 from batchloom.columns.gather import gather_dense, gather_lengths
 from batchloom.columns.padding import Padding, gather_padded
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.samples import as_tensors, concatenate
+from batchloom.columns.samples import as_tensors, concatenate, stack
 
 _CHECK_BLOCK = 1 << 16
 _fill_value = lru_cache(maxsize=64, typed=True)(fill_value)
@@ -82,7 +82,7 @@ class Pad(SequenceCollate):
             return Pad(self.val)._join(field)
         part = super()._other(field, alone=alone and bool(self.mask or self.lengths))
         if alone and self.dtype is not None and isinstance(part.value, Tensor):
-            return Part(cast(part.value, self.dtype, field.where))
+            return Part(cast(stack(field.items, field.where, self.dtype), self.dtype, field.where))
         return part
 
     def _join(self, field: Field) -> Part:
@@ -108,7 +108,7 @@ class Pad(SequenceCollate):
         return values.to(torch.get_default_dtype()) if not values.numel() and _is_fraction(self.val) else values
 
     def _join_vectors(self, field: Field, padding: Padding) -> tuple[Tensor, np.ndarray]:
-        values, lengths = concatenate(field.items, field.where)
+        values, lengths = concatenate(field.items, field.where, self.dtype)
         kept = padding.kept(lengths)
         if kept is not lengths:
             values = values[upload(positions(lengths.cumsum() - lengths, kept), values.device)]
@@ -124,14 +124,14 @@ class Pad(SequenceCollate):
         return torch.from_numpy(padded), lengths
 
     def _join_arrays(self, field: Field, padding: Padding) -> tuple[Tensor, np.ndarray]:
-        inner = Pad(self.val)  # the lists within one sample may differ in length too
+        inner = Pad(self.val, self.dtype)  # the lists within one sample may differ in length too
         items = [inner._join(Field(item, field.path)).value if _is_nested(item) else item for item in field.items]
-        tensors = [self._converted(tensor, field.where) for tensor in as_tensors(items, field.where)]
+        tensors = [self._converted(tensor, field.where) for tensor in as_tensors(items, field.where, self.dtype)]
         shapes = np.array([tensor.shape for tensor in tensors])
-        lengths, filled = shapes[:, 0], shapes[shapes[:, 0] > 0] if shapes[:, 0].any() else shapes
-        kept, largest = padding.kept(lengths), filled.max(0)
+        lengths, largest = shapes[:, 0].copy(), shapes.max(0)
+        kept = padding.kept(lengths)
         width = padding.width(kept)
-        features = np.where(filled.min(0) < largest, round_up(largest, self.round_to), largest)[1:].tolist()
+        features = np.where(shapes.min(0) < largest, round_up(largest, self.round_to), largest)[1:].tolist()
         if (shapes == (width, *features)).all():
             return torch.stack(tensors), lengths
         fill = _fill_value(self.val, tensors[0].dtype, field.where)
@@ -173,7 +173,7 @@ class Pad(SequenceCollate):
         if fill.dtype == dtype:
             read = partial(gather_padded, column, padding=padding, fill=fill)
         else:  # only the new dtype may be able to hold the pad value
-            read = partial(gather_padded, column, padding=padding, fill=torch.zeros((), dtype=dtype))
+            read = partial(gather_padded, column, padding=padding, fill=zero(dtype))
             read = mapped(partial(_refill, padding, fill), self._converting(read, column.values, path), lengths)
         makers = self._sibling_makers(device).items()
         offsets = column.offsets.numpy()
@@ -212,4 +212,7 @@ def collate_with_padding(samples: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     if odd := [sample for sample in samples if not isinstance(sample, tuple | list)]:
         raise TypeError(f"collate_with_padding takes tuples of fields, but got a {type(odd[0]).__name__}. Use Pad().")
     batch = Pad()([tuple(sample) for sample in samples])
+    # A field that is always an empty list is a list of no tensors, not a sequence of no values.
+    bare = (all(isinstance(item, list) and not item for item in items) for items in zip(*samples, strict=True))
+    batch = [() if empty else field for field, empty in zip(batch, bare, strict=True)]
     return tuple(list(field) if isinstance(field, tuple) else field for field in batch)

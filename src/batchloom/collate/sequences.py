@@ -13,7 +13,7 @@ from batchloom._options import describe
 from batchloom.collate.base import Collate, Part, join_readers, join_values
 from batchloom.collate.fields import Field, is_value, split_fields
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast
+from batchloom.columns.arrays import cast, zero
 from batchloom.columns.gather import gather_dense
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import NUMBERS, stack
@@ -106,5 +106,5 @@ def check_val(val: Any) -> Any:
 def fill_value(val: Any, dtype: torch.dtype, where: str) -> Tensor:
     """Return the pad value as a 0-d tensor of `dtype`, if that can hold it."""
     if not val:
-        return torch.zeros((), dtype=dtype, device="cpu")
+        return zero(dtype)
     return cast(torch.from_numpy(np.array(val)), dtype, f"The padding (val) of {where}")

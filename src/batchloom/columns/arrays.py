@@ -59,6 +59,11 @@ def own_tensor(array: Array | np.generic) -> Tensor:
     return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
+def zero(dtype: torch.dtype) -> Tensor:
+    """Return a 0-d zero on the CPU, whatever torch's default device is."""
+    return torch.zeros((), dtype=dtype, device="cpu")
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Put a new host array on `device` without waiting for the device."""
     tensor = torch.from_numpy(array)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchloom._checks import flag, integer
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, common_dtype, device_of, dtype_of
+from batchloom.columns.arrays import cast, common_dtype, device_of, dtype_of, zero
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.padding import Padding, gather_padded
 from batchloom.columns.ragged import Ragged
@@ -19,7 +19,7 @@ from batchloom.columns.rows import count_rows
 def gather_column(column: Any, selection: Selection) -> Iterator[Tensor]:
     """Yield a column's batches, padded with zeros if it is ragged."""
     if isinstance(column, Ragged):
-        return gather_padded(column, selection, Padding(), torch.zeros((), dtype=dtype_of(column.values)))
+        return gather_padded(column, selection, Padding(), zero(dtype_of(column.values)))
     return gather_dense(column, selection)
 
 
@@ -92,7 +92,7 @@ def cat_tensors(tensors: Sequence[Any], where: str, dim: int = 0) -> Tensor:
     for number, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{where} is a {type(tensor).__name__} in batch {number}. Only tensors can be joined.")
-    dtype = common_dtype((tensor.dtype for tensor in tensors if tensor.numel() or tensor is tensors[0]), where)
+    dtype = common_dtype((tensor.dtype for tensor in tensors), where)
     try:
         return torch.cat([cast(tensor, dtype, where) for tensor in tensors], dim)
     except (RuntimeError, IndexError) as error:

@@ -12,10 +12,14 @@ from torch import Tensor
 from batchloom.columns.arrays import cast, common_dtype, dtype_of, own_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
+_DOUBLE = {torch.float64, torch.complex128, np.dtype(np.float64), np.dtype(np.complex128)}
 
 
-def from_numbers(numbers: Any, where: str) -> Tensor:
-    """Convert a number or nested lists of them. Python floats take torch's default float type."""
+def from_numbers(numbers: Any, where: str, target: torch.dtype | None = None) -> Tensor:
+    """Convert a number or nested lists of them.
+
+    Python floats take torch's default float type, unless they are bound for a `target`: then they keep every digit.
+    """
     try:
         array = np.array(numbers)
     except ValueError:
@@ -27,34 +31,43 @@ def from_numbers(numbers: Any, where: str) -> Tensor:
             "Encode it, or keep the field as it is with AsList."
         )
     tensor = torch.from_numpy(array)
-    if array.dtype != np.float64 or array.size == 0:
+    if array.size == 0:
+        return tensor.long()
+    if array.dtype != np.float64:
         return tensor
-    first = numbers
-    while isinstance(first, list | tuple):
-        first = first[0]
-    dtype = torch.get_default_dtype() if type(first) in (int, float, bool) else torch.float64
+    flat: Any = [numbers]
+    for _ in range(array.ndim):
+        flat = chain.from_iterable(flat)
+    plain = set(map(type, flat)) <= {int, float, bool}
+    dtype = torch.get_default_dtype() if plain and target is None else torch.float64
     if (np.abs(array) < 2 / torch.finfo(dtype).eps).all():
         return tensor.to(dtype)
     # Integers this large may not survive as floats, and numpy has already made floats of them.
     for number in np.array(numbers, dtype=object).flat:
-        if isinstance(number, int | np.integer) and torch.tensor(float(number), dtype=dtype).item() != int(number):
+        if isinstance(number, int | np.integer) and torch.tensor(
+            float(number), dtype=dtype, device="cpu"
+        ).item() != int(number):
             raise ValueError(f"{where} holds {number} among numbers that need {dtype}, which cannot hold it.")
     return cast(tensor, dtype, where)
 
 
-def as_tensor(item: Any, where: str) -> Tensor:
+def as_tensor(item: Any, where: str, target: torch.dtype | None = None) -> Tensor:
     """Convert one sample's value. A tensor is returned as it is."""
     if isinstance(item, Tensor):
         return item
     if isinstance(item, np.ndarray):
+        if isinstance(item, np.ma.MaskedArray):
+            raise TypeError(f"{where} is a masked array, whose mask would be lost. Fill it first.")
         dtype_of(item, where)
         return own_tensor(item)
-    return from_numbers(item, where)
+    return from_numbers(item, where, target)
 
 
-def as_tensors(items: Sequence[Any], where: str) -> list[Tensor]:
+def as_tensors(items: Sequence[Any], where: str, target: torch.dtype | None = None) -> list[Tensor]:
     """Convert to tensors of one dtype and rank. An empty sample, often just `[]`, takes both from the others."""
-    tensors = [as_tensor(item, where) for item in items]
+    if any(getattr(item, "dtype", None) in _DOUBLE for item in items):
+        target = torch.float64
+    tensors = [as_tensor(item, where, target) for item in items]
     filled = [tensor for tensor in tensors if tensor.numel()]
     typed = filled or [tensor for tensor, item in zip(tensors, items, strict=True) if hasattr(item, "dtype")]
     dtype = common_dtype((tensor.dtype for tensor in typed), where) if typed else torch.int64
@@ -85,33 +98,33 @@ def _one_dtype(items: Sequence[Any], kind: type) -> bool:
     return set(map(type, items)) == {kind} and len({item.dtype for item in items}) == 1
 
 
-def stack(items: Sequence[Any], where: str) -> Tensor:
+def stack(items: Sequence[Any], where: str, target: torch.dtype | None = None) -> Tensor:
     """Return a new tensor with one row per item."""
     if isinstance(items[0], NUMBERS) and all(issubclass(kind, NUMBERS) for kind in set(map(type, items))):
-        return from_numbers(items, where)
+        return from_numbers(items, where, target)
     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the general path names the cause
         if _one_dtype(items, Tensor):
             return torch.stack(tuple(items))
         if _one_dtype(items, np.ndarray):
             return torch.from_numpy(np.array(items, order="C"))
-    tensors = as_tensors(items, where)
+    tensors = as_tensors(items, where, target)
     _refuse_other_shapes(tensors, 0, where, "Use Pad instead of Stack, or batch rows of one size with KeyBuckets.")
     return torch.stack(tensors)
 
 
-def concatenate(items: Sequence[Any], where: str) -> tuple[Tensor, np.ndarray]:
+def concatenate(items: Sequence[Any], where: str, target: torch.dtype | None = None) -> tuple[Tensor, np.ndarray]:
     """Return the items joined along their first axis, in new memory, and each one's length."""
     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the general path names the cause
-        if (quick := _concatenate_alike(items, where)) is not None:
+        if (quick := _concatenate_alike(items, where, target)) is not None:
             return quick[0], np.fromiter(quick[1], np.int64, len(items))
-    tensors = as_tensors(items, where)
+    tensors = as_tensors(items, where, target)
     if tensors[0].ndim == 0:
         raise ValueError(f"{where} holds single values such as {items[0]!r}, not sequences. Give each an axis.")
     _refuse_other_shapes(tensors, 1, where, "Only the first axis may vary here; Pad takes more.")
     return torch.cat(tensors), np.array([len(tensor) for tensor in tensors])
 
 
-def _concatenate_alike(items: Sequence[Any], where: str) -> tuple[Tensor, Any] | None:
+def _concatenate_alike(items: Sequence[Any], where: str, target: torch.dtype | None) -> tuple[Tensor, Any] | None:
     if isinstance(items[0], Tensor):
         values = torch.cat(tuple(items))
         # Promotion among integers loses nothing, but promotion to a float may.
@@ -121,5 +134,5 @@ def _concatenate_alike(items: Sequence[Any], where: str) -> tuple[Tensor, Any] |
     if _one_dtype(items, np.ndarray):
         return torch.from_numpy(np.ascontiguousarray(np.concatenate(items))), map(len, items)
     if set(map(type, items)) == {list} and (numbers := list(chain.from_iterable(items))):
-        return from_numbers(numbers, where), map(len, items)
+        return from_numbers(numbers, where, target), map(len, items)
     return None

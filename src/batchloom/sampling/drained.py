@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
 
 from batchloom._spans import offsets_of
 from batchloom.sampling.plan import Plan
@@ -22,7 +21,7 @@ def check_batch_sampler(sampler: Any) -> None:
     if isinstance(sampler, str | type) or not isinstance(sampler, Iterable):
         raise TypeError(f"sampler is {sampler!r:.60}. Give a strategy such as StandardBatches(32), or a batch sampler.")
     for part in _parts(sampler):
-        if (isinstance(part, DistributedSampler) and part.num_replicas > 1) or getattr(part, "world_size", 1) != 1:
+        if any(getattr(part, name, None) not in (None, 1) for name in ("num_replicas", "world_size")):
             raise ValueError(
                 f"This {type(part).__name__} yields one rank's share, which would be shared out again. "
                 "Give a batch sampler that yields the whole epoch."

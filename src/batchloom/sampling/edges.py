@@ -32,7 +32,7 @@ def choose_edges(
     rows = before[edges + 1, None] - np.append(0, before[edges[:-1] + 1])
     charged = rows.astype(np.float64)
     if num_buckets is None:
-        charged += shortfall_cost * np.maximum(2 * caps(widths[edges])[:, None] - rows, 0)
+        charged += shortfall_cost * np.maximum(2.0 * caps(widths[edges])[:, None] - rows, 0)
     costs = np.where(rows > 0, charged * np.maximum(widths[edges], widths[-1] * 1e-6 + 1e-9)[:, None], np.inf)
 
     best, choices = np.append(0, np.full(len(edges), np.inf)), []

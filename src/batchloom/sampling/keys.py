@@ -1,7 +1,7 @@
 """Keys and weights: the one value per row that a plan is made from."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -110,10 +110,11 @@ def _as_array(values: Any) -> np.ndarray | None:
 
 def as_keys(keys: Any) -> np.ndarray:
     """Return a new array with one key per row: int64, float64 or, for strings and tuples, objects."""
-    if isinstance(keys, str | Mapping) or not hasattr(keys, "__len__"):
+    if isinstance(keys, str | Mapping | Set) or not hasattr(keys, "__len__"):
         raise TypeError(f"keys is a {type(keys).__name__}. Give one key per row, such as a list of lengths.")
     array = _as_array(keys)
-    if array is None:
+    # numpy makes floats of a list that holds both huge and negative integers, such as hashes, and floats would collide.
+    if array is None or (array.dtype.kind == "f" and isinstance(keys, list | tuple) and set(map(type, keys)) == {int}):
         return np.fromiter(map(_plain, keys), dtype=object, count=len(keys))
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         row = np.flatnonzero(~np.isfinite(array))[0]
