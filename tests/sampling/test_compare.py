@@ -65,6 +65,13 @@ def test_given_strategies_replace_or_join_the_usual_ones():
     }
 
 
+def test_a_strategy_can_be_left_out():
+    comparison = compare_strategies(lengths(100), strategies={"packing": None})
+    assert "packing" not in comparison.reports and comparison.recommended in comparison.reports
+    with pytest.raises(ValueError, match="cannot be left out"):
+        compare_strategies(100, strategies={"standard": None})
+
+
 def test_weights_show_as_dropped_and_repeated_rows():
     report = compare_strategies(640, weights=np.arange(1, 641)).reports["standard"]
     assert report.dropped == report.repeated > 100

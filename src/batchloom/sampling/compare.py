@@ -51,7 +51,7 @@ def compare_strategies(
     keys: Any,
     batch_size: int = 64,
     *,
-    strategies: Mapping[str, Strategy] | None = None,
+    strategies: Mapping[str, Strategy | None] | None = None,
     labels: Any = None,
     weights: Any = None,
     seed: int | None = None,
@@ -59,9 +59,10 @@ def compare_strategies(
 ) -> Comparison:
     """Plan an epoch with each strategy that suits the keys, at about `batch_size` rows a batch.
 
-    `keys` is as for `PlanSampler`. `strategies` adds others by name, or replaces those of the same name. With one of
-    `labels` per row, it warns of strategies that keep a label out of many batches. It recommends the simplest strategy
-    whose padding and idle time are near the least, among those that take at most twice the steps of standard batches.
+    `keys` is as for `PlanSampler`. `strategies` adds others by name, replaces those of the same name or, with None,
+    leaves one out. With one of `labels` per row, it warns of strategies that keep a label out of many batches. It
+    recommends the simplest strategy whose padding and idle time are near the least, among those that take at most
+    twice the steps of standard batches.
 
     >>> comparison = compare_strategies([2, 50] * 100, batch_size=10)
     >>> comparison.recommended, round(comparison.reports["standard"].padding, 2)
@@ -78,7 +79,10 @@ def compare_strategies(
     labels = None if labels is None else as_keys(labels)
     if labels is not None and len(labels) != standard._rows:
         raise ValueError(f"labels has {len(labels)} values, but there are {standard._rows} rows. Give one per row.")
-    chosen = {**_usual(standard._keys, lengths, batch_size), **(strategies or {})}
+    named = {**_usual(standard._keys, lengths, batch_size), **(strategies or {})}
+    chosen = {name: strategy for name, strategy in named.items() if strategy is not None}
+    if "standard" not in chosen:
+        raise ValueError("The others are measured against standard batches, so 'standard' cannot be left out.")
     reports, warnings = {}, []
     edges: tuple[float, ...] = ()
     for name, strategy in chosen.items():

@@ -1,0 +1,10 @@
+# Select with: data/collate=pad data.collate.round_to=8
+_target_: batchloom.Pad
+val: null  # null: zero
+dtype: null
+round_to: null
+use_shared_mem: false
+side: right
+max_length: null  # longer rows are truncated
+mask: null  # the name of a new field that is True at real positions
+lengths: null  # the name of a new field for the lengths

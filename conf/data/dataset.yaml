@@ -1,0 +1,18 @@
+# Select with: data=dataset, and call instantiate(cfg.data, train=..., val=...).
+# batchloom-train passes the splits of data/source instead, as datasets of rows.
+defaults:
+  - _self_
+  - source: null
+  - sampler: standard
+  - collate: null
+
+_target_: batchloom.DatasetDataModule
+_convert_: all
+batch_size: null  # per rank; replaces the sampler's own
+seed: null  # null: the seed given to seed_everything
+weights: null
+pin_memory: false
+num_workers: 0
+persistent_workers: false
+prefetch_factor: null
+multiprocessing_context: null

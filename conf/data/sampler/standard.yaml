@@ -1,0 +1,5 @@
+# Select with: data/sampler=standard
+_target_: batchloom.StandardBatches
+batch_size: 64
+drop_last: false
+costliest_first: false

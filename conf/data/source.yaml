@@ -1,0 +1,14 @@
+# Select with: data=source. The source gives the splits.
+defaults:
+  - _self_
+  - source: table
+  - sampler: standard
+  - collate: null
+
+_target_: batchloom.SourceDataModule
+_convert_: all
+batch_size: null  # per rank; replaces the sampler's own
+seed: null  # null: the seed given to seed_everything
+weights: null  # or balanced
+pin_memory: false
+on_device: false

@@ -1,0 +1,27 @@
+# Select with: data/source=table data.source.path=my.csv 'data.source.numeric=[size]' data.source.target=kind
+_target_: batchloom.TableSource
+path: null  # CSV, TSV, JSON Lines or Parquet; null: the bundled Portal survey
+portal: tabular  # which of Portal's tasks fills the unset roles, only while path is null
+
+numeric: null
+categorical: null
+text: null
+tokens: null
+number_lists: null
+group_by: null  # one sequence for each value of these columns
+target: null
+task: null  # classification, regression or tagging; null: told from the target
+
+val_path: null
+test_path: null
+split: random  # or stratified, or group with split_by
+split_by: null
+val_fraction: 0.1
+test_fraction: 0.1
+split_seed: 0
+
+min_count: 2  # rarer words count as unseen
+missing: null  # spellings of a missing value; null: NA, NaN, null and the like
+decimal_comma: null
+quoted: null
+encoding: utf-8

@@ -1,0 +1,15 @@
+# Select with: data=tensor, and call instantiate(cfg.data, train=..., val=...).
+# batchloom-train passes the splits of data/source instead.
+defaults:
+  - _self_
+  - source: null
+  - sampler: standard
+  - collate: null
+
+_target_: batchloom.TensorDataModule
+_convert_: all
+batch_size: null  # per rank; replaces the sampler's own
+seed: null  # null: the seed given to seed_everything
+weights: null
+pin_memory: false
+on_device: false

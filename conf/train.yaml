@@ -1,0 +1,29 @@
+defaults:
+  - command
+  - _self_
+  - data: source
+  - model: reference
+  - trainer: default
+  - experiment: tabular
+
+seed: 0  # for the weights, dropout and the order of batches; the split has its own
+checkpoint_every: 500  # optimizer steps; last.ckpt is also written at each epoch's end
+ckpt_path: null  # resume from this checkpoint
+repeat: null  # take every setting from this run folder
+
+hydra:
+  help:
+    header: |
+      batchloom-train: train a small model, test it, and record the run in a new folder under runs/.
+
+      Try the bundled data:
+        batchloom-train
+        batchloom-train experiment=sequence data/sampler=token_budget trainer.max_epochs=2 seed=1
+      Train on your own table (CSV, TSV, JSON Lines or Parquet) by naming its columns:
+        batchloom-train data.source.path=my.csv 'data.source.numeric=[size]' 'data.source.categorical=[shade]' data.source.target=kind
+        batchloom-train experiment=sequence data.source.path=my.csv 'data.source.text=[review]' data.source.target=mood
+      Repeat a run, resume one, or sweep:
+        batchloom-train repeat=runs/NAME
+        batchloom-train repeat=runs/NAME ckpt_path=runs/NAME/checkpoints/last.ckpt
+        batchloom-train --multirun seed=0,1,2
+      Name the folder with hydra.run.dir=FOLDER. Then see batchloom-eval and batchloom-predict.

@@ -1,0 +1,90 @@
+"""Turns parts of a resolved config into objects."""
+
+import inspect
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hydra.utils import instantiate, to_absolute_path
+from lightning import Trainer
+
+import batchloom
+from batchloom.sources.base import Source
+
+
+def build(config: Mapping[str, Any], **objects: Any) -> Any:
+    # Passed to `instantiate` itself, dataclasses and containers would be rebuilt as configs.
+    return instantiate(config, _partial_=True, _convert_="all")(**objects)
+
+
+def build_source(data: Mapping[str, Any]) -> Source:
+    if not data.get("source"):
+        raise ValueError("No data was chosen. Add an experiment, such as experiment=tabular, or data/source=table.")
+    return build(data["source"])
+
+
+def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
+    """Build any of the DataModules over the splits of `source`."""
+    options = {name: value for name, value in data.items() if name != "source"}
+    kind = options["_target_"]
+    if kind not in ("batchloom.TensorDataModule", "batchloom.DatasetDataModule"):
+        return build(options, source=source)
+    given = source.splits()
+    if kind == "batchloom.DatasetDataModule":
+        given = {name: batchloom.Rows(columns) for name, columns in given.items()}
+    if options.get("weights") == "balanced":
+        given = {**given, "weights": batchloom.balanced_weights(source.classes())}
+    return build(options, **given)
+
+
+def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
+    """Build the Trainer, with the callbacks and plugins of `config` before the given ones."""
+    parameters = inspect.signature(Trainer.__init__).parameters
+    for name in config.keys() & parameters.keys():
+        # The Trainer takes "no" for True, and fails on other words and on 1e3 without naming the option.
+        value, allowed = config[name], str(parameters[name].annotation)
+        kinds = ("str", "Literal") if isinstance(value, str) else ("float",) if isinstance(value, float) else ()
+        if kinds and not any(kind in allowed for kind in kinds):
+            wanted = "true or false" if "bool" in allowed else "a number" if "float" in allowed else "a whole number"
+            raise TypeError(f"trainer.{name} must be {wanted}, but got {value!r}.")
+    if "default_root_dir" in config:
+        raise ValueError("trainer.default_root_dir is the run folder. Set it with hydra.run.dir=FOLDER.")
+    make = instantiate(config, _partial_=True, _convert_="all")
+    for name in ("callbacks", "plugins"):
+        own = make.keywords.get(name) or []
+        objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
+    return make(**objects)
+
+
+def with_absolute_paths(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a source's settings as they must be recorded to work from another folder."""
+    return {
+        name: to_absolute_path(os.path.expanduser(value)) if is_path(name) and isinstance(value, str) else value
+        for name, value in source.items()
+    }
+
+
+def is_path(name: str) -> bool:
+    return name == "path" or name.endswith("_path")
+
+
+def check_stored(config: Any, origin: object, allowed: Collection[str] = ()) -> None:
+    """Refuse stored settings that would run code other than our classes: they may come from anyone."""
+    if isinstance(config, Mapping):
+        target = config.get("_target_", "lightning.Trainer")
+        if target != "lightning.Trainer" and not _is_our_class(target) and str(target) not in allowed:
+            raise ValueError(
+                f"{origin} asks to run {target!r}, which is not one of batchloom's classes. The commands run other"
+                " code only where batchloom-train's own command line names it, as KEY._target_=NAME."
+            )
+        config = list(config.values())
+    if isinstance(config, list | tuple):
+        for value in config:
+            check_stored(value, origin, allowed)
+    elif isinstance(config, str) and "${" in config:
+        raise ValueError(f"{origin} holds the interpolation {config!r}, but stored settings must be plain values.")
+
+
+def _is_our_class(target: Any) -> bool:
+    package, _, name = str(target).partition(".")
+    return package == "batchloom" and name in batchloom.__all__ and isinstance(getattr(batchloom, name), type)

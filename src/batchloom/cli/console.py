@@ -1,0 +1,86 @@
+"""What every command prints: results, notes, and mistakes without a traceback."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from hydra.errors import HydraException, InstantiationException
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from omegaconf.errors import OmegaConfBaseException
+
+_MISTAKES = (
+    ValueError,
+    TypeError,
+    OSError,
+    ImportError,
+    HydraException,
+    OmegaConfBaseException,
+    MisconfigurationException,
+)
+_LEVELS = {"batchloom": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
+
+
+def is_first_rank() -> bool:
+    """Say whether this process reports and writes. Unlike the Trainer, this knows before the ranks have met."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        print(text, flush=True)
+
+
+def say_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        say(f"{name:<14}{value:.4f}")
+
+
+@contextmanager
+def plain_output() -> Iterator[None]:
+    """Print notes and warnings as plain lines, hush Lightning's banners, and exit on a mistake."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = _warn
+        # trainer=gpu is a choice here, and the warning's advice is for Python code.
+        warnings.filterwarnings("ignore", "GPU available but not used")
+        for name, level in _LEVELS.items():
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        ours, notes = logging.getLogger("batchloom"), _Notes()
+        ours.addHandler(notes)
+        stack.callback(ours.removeHandler, notes)
+        with exit_on_mistake():
+            yield
+
+
+@contextmanager
+def exit_on_mistake() -> Iterator[None]:
+    """Print a user's mistake as its cause, and exit with 1."""
+    try:
+        yield
+    except _MISTAKES as error:
+        if os.environ.get("BATCHLOOM_TRACEBACK") == "1":
+            raise
+        print(f"Error: {_cause(error)}", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (_warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+
+
+def _warn(message: Any, *where: Any, **more: Any) -> None:
+    if is_first_rank():
+        print(f"Warning: {message}", file=sys.stderr)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, InstantiationException) and isinstance(error.__cause__, _MISTAKES):
+        return _cause(error.__cause__)
+    return str(error).replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")

@@ -1,0 +1,92 @@
+"""batchloom-inspect."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hydra.core.hydra_config import HydraConfig
+from lightning import seed_everything
+from omegaconf import DictConfig
+
+from batchloom import Packing, TokenBudget
+from batchloom._checks import integer
+from batchloom.cli.build import build_datamodule, build_source
+from batchloom.cli.console import plain_output, say
+from batchloom.cli.overrides import Config, resolved, run_with_overrides
+from batchloom.cli.picture import draw_comparison
+from batchloom.sampling.compare import Comparison, compare_strategies
+from batchloom.sampling.strategies import Strategy
+from batchloom.sources.base import Schema, Source
+
+_KEYS = {"data", "seed", "ranks", "plot"}
+_WITHOUT_PADDING = ("batchloom.Flat", "batchloom.Jagged", "batchloom.Graphs")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with plain_output():
+        run_with_overrides(_job, "inspect", sys.argv[1:] if arguments is None else arguments)
+
+
+def _job(settings: DictConfig, folder: Path) -> None:
+    config = resolved(settings, _KEYS)
+    seed_everything(integer("seed", config["seed"], minimum=0), verbose=False)
+    data, chosen = config["data"], str(HydraConfig.get().runtime.choices["data/sampler"])
+    comparison = _compare(data, chosen, integer("ranks", config["ranks"]))
+    say(f"\n{comparison}\n")
+    if comparison.lengths is None:
+        say("These rows have no lengths, so no sampler pads them.")
+    elif _collate(data) in _WITHOUT_PADDING:
+        say("The chosen collate pads nothing. The table shows what data/collate=pad would.")
+    if comparison.recommended == chosen:
+        say(f"Recommended: data/sampler={chosen}, as it is set now.")
+    else:
+        say(f"Recommended: {_overrides(comparison, data)}")
+    if config["plot"] is not None:
+        draw_comparison(comparison, Path(str(config["plot"])).expanduser())
+        say(f"Drew {config['plot']}")
+
+
+def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
+    """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
+    source = build_source(data)
+    loader = build_datamodule(data, source).train_dataloader()
+    sampler, keys, rows = loader.sampler, loader.keys(), len(source.splits()["train"]["target"])
+    say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
+    strategies: dict[str, Strategy | None] = {} if _can_pack(data, source.schema()) else {"packing": None}
+    counts_rows = not isinstance(sampler.strategy, TokenBudget | Packing)
+    return compare_strategies(
+        rows if keys is None else keys,
+        sampler.strategy.batch_size if counts_rows else round(sampler.report().mean_batch),
+        strategies=strategies | {chosen: sampler.strategy},
+        labels=_labels(source),
+        weights=sampler._weights,
+        seed=sampler.seed,
+        world_size=ranks,
+    )
+
+
+def _collate(data: Config) -> str | None:
+    return (data.get("collate") or {}).get("_target_")
+
+
+def _can_pack(data: Config, schema: Schema) -> bool:
+    aligned = schema.task == "tagging" or sum(column.ragged for column in schema.inputs) == 1
+    return aligned and _collate(data) is None
+
+
+def _labels(source: Source) -> Any:
+    schema = source.schema()
+    return np.array(schema.labels, dtype=object)[source.classes()] if schema.task == "classification" else None
+
+
+def _overrides(comparison: Comparison, data: Config) -> str:
+    """Spell the recommended strategy so that it can be added to the same command line."""
+    strategy = comparison.strategies[comparison.recommended]
+    sizes = [
+        f"data.sampler.{name}={size}" for name in ("max_tokens", "pack_length") if (size := vars(strategy).get(name))
+    ]
+    if strategy.batch_size or data["batch_size"]:
+        sizes.append(f"data.batch_size={strategy.batch_size or 'null'}")
+    return " ".join([f"data/sampler={comparison.recommended}", *sizes])

@@ -1,0 +1,60 @@
+"""Refuses collates that the library can run but whose batches the reference model would misread."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchloom.sources.base import Schema
+
+_LISTS = ("Append", "AsList", "collate_with_padding")
+_PLAIN_PAD = {"_target_": "batchloom.Pad"}
+
+
+def check_pairing(config: Mapping[str, Any], schema: Schema) -> None:
+    if config["model"]["_target_"] != "batchloom.ReferenceTask":
+        return
+    collate = config["data"].get("collate") or _PLAIN_PAD
+    ragged = [column.name for column in schema.inputs if column.ragged]
+    graph = any(column.kind == "edges" for column in schema.inputs)
+    if graph and "Packing" in _kind(config["data"].get("sampler") or {}) and not config["data"].get("collate"):
+        raise ValueError("Nodes and edges cannot share packs. Add data/collate=graphs, or choose another sampler.")
+    grouped = _kind(collate) == "Group"
+    parts = [part for part in collate.values() if isinstance(part, Mapping)] if grouped else [collate]
+    for part in parts:
+        if _kind(part) in _LISTS:
+            raise ValueError(
+                f"The reference model needs a mapping of tensors, which {_kind(part)} does not give."
+                " Use data/collate=pad, flat or jagged."
+            )
+        if _kind(part) == "Pack" and (grouped or part.get("segment_ids", "segment_ids") != "segment_ids"):
+            raise ValueError("The reference model reads packs from data/collate=pack alone, with its segment_ids.")
+        if graph and part.get("max_length") is not None:
+            raise ValueError("Truncated graphs would have edges to missing nodes. Leave max_length out.")
+    if _kind(collate) == "Graphs" and not graph:
+        raise ValueError("data/collate=graphs needs a source with edges. Use data/collate=pad, or experiment=graph.")
+
+    for name in ragged:
+        value = collate_of(collate, name).get("val")
+        if _kind(collate_of(collate, name)) == "Pad" and isinstance(value, int | float) and value > 0:
+            raise ValueError(
+                f"The reference model would take the pad value {value} of {name!r} for data. Use 0 or less."
+            )
+    if schema.task == "tagging":
+        for name in ragged:
+            if _layout(collate_of(collate, name)) != _layout(collate_of(collate, "target")):
+                raise ValueError(
+                    f"Tags must line up with their tokens, but {name!r} and 'target' are collated differently."
+                    " Give both the same collate, side, round_to and max_length."
+                )
+
+
+def collate_of(collate: Mapping[str, Any] | None, name: str) -> Mapping[str, Any]:
+    """Return the settings of the collate that handles the column `name`."""
+    return (collate.get(name) if collate and _kind(collate) == "Group" else collate) or _PLAIN_PAD
+
+
+def _kind(collate: Mapping[str, Any]) -> str:
+    return str(collate.get("_target_")).removeprefix("batchloom.")
+
+
+def _layout(collate: Mapping[str, Any]) -> tuple[Any, ...]:
+    return _kind(collate), collate.get("side", "right"), collate.get("round_to"), collate.get("max_length")

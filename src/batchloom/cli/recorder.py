@@ -1,0 +1,106 @@
+"""The callback that fills a run folder while the model trains."""
+
+import math
+from dataclasses import asdict
+from time import perf_counter, process_time
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from torch import Tensor
+
+from batchloom.cli.run_folder import RunFolder
+
+
+class Recorder(Checkpoint):
+    """Writes the history and both checkpoints, and leaves the model with its best weights.
+
+    Those weights travel in every checkpoint. So a run that resumes in another folder still ends with the best of the
+    whole run, which `ModelCheckpoint` would forget, and ranks need no shared file system.
+    """
+
+    def __init__(self, folder: RunFolder, every: int) -> None:
+        self._folder, self._every = folder, every
+        self.history: list[dict[str, float]] = []
+        self.best_score: float | None = None
+        self.best_weights: dict[str, Tensor] = {}
+        self.seconds = self.cpu_seconds = 0.0  # spent on training batches, their loading included
+        self.mid_epoch = False
+        self._validation: dict[str, float] = {}
+        self._step = self._saved_step = 0
+        self._clock = _clock()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name in self.state_dict():
+            setattr(self, name, state_dict[name])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = self._saved_step = trainer.global_step
+        if trainer.is_global_zero:
+            self._folder.add_to_record(plan=asdict(trainer.train_dataloader.sampler.report()))  # type: ignore[union-attr]
+        self._clock = _clock()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.seconds += perf_counter() - self._clock[0]
+        self.cpu_seconds += process_time() - self._clock[1]
+        self.mid_epoch = batch_idx + 1 < trainer.num_training_batches
+        stepped, self._step = trainer.global_step > self._step, trainer.global_step
+        due = self._step - self._saved_step >= self._every
+        stops = trainer.should_stop or self._step == trainer.max_steps
+        # A resumed run would lose the gradients of an open accumulation window, and skip a validation that was due.
+        validates = (batch_idx + 1) % (trainer.val_check_batch or math.inf) == 0
+        if self.mid_epoch and (stops or (stepped and due and not validates)):
+            self._save_last(trainer)
+        self._clock = _clock()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        self._validation = metrics = _logged(trainer, "val/")
+        score = metrics.get("val/accuracy", -metrics["val/loss"])
+        if self.best_score is None or score > self.best_score:
+            self.best_score = score
+            self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
+            trainer.save_checkpoint(self._folder.best, weights_only=False)
+        self._clock = _clock()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics, self._validation = _logged(trainer, "train/") | self._validation, {}
+        if not all(map(math.isfinite, metrics.values())):
+            raise ValueError(f"Training diverged in epoch {trainer.current_epoch}: {metrics}. Lower model.lr.")
+        self.history.append({"epoch": trainer.current_epoch, "step": trainer.global_step, **metrics})
+        if trainer.is_global_zero:
+            self._folder.write_history(self.history)
+            scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+            pl_module.print(f"epoch {trainer.current_epoch}  {scores}")
+        # Where max_steps cut the epoch short, the Trainer already counts it as done: keep the batch's checkpoint.
+        if not self.mid_epoch:
+            self._save_last(trainer)
+        self._clock = _clock()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.best_weights:
+            pl_module.load_state_dict(self.best_weights)
+        # Nothing was validated, or the best came before a resume. Its optimizer state is gone by now.
+        if trainer.strategy.broadcast(not (self.best_weights and self._folder.best.exists())):
+            trainer.save_checkpoint(self._folder.best, weights_only=True)
+        if trainer.is_global_zero:
+            self._folder.write_history(self.history)
+            self._folder.add_to_record(train_seconds=self.seconds, train_cpu_seconds=self.cpu_seconds)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        self._saved_step = trainer.global_step
+        trainer.save_checkpoint(self._folder.last, weights_only=False)
+
+
+def _clock() -> tuple[float, float]:
+    return perf_counter(), process_time()
+
+
+def _logged(trainer: Trainer, prefix: str) -> dict[str, float]:
+    return {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith(prefix)}

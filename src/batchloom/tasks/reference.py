@@ -1,0 +1,162 @@
+"""The LightningModule that the commands train."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from numbers import Real
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection
+
+from batchloom._checks import integer
+from batchloom.sources.base import Input, Schema
+from batchloom.tasks.layout import items
+from batchloom.tasks.network import Network
+
+Batch = Mapping[str, Any]
+
+
+class ReferenceTask(LightningModule):
+    """Classifies, regresses or tags whatever a source's `schema` describes, in any collate's layout.
+
+    Train it with one of batchloom's DataModules, whose `loss_weight` it applies.
+
+    It logs `train/loss` and, for `val` and `test`, `loss` with `accuracy` (per token when tagging) or with `rmse` and
+    `mae` in the file's units. A label that training never saw counts as wrong, and stays out of the loss.
+
+    The learning rate is `lr / (1 + step / lr_half_life)`. It does not depend on the run's length, so a finished run
+    can be resumed with more epochs.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        *,
+        width: int = 128,
+        layers: int = 1,
+        dropout: float = 0.3,
+        lr: float = 0.005,
+        lr_half_life: int = 200,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__()
+        if not isinstance(schema, Schema):
+            schema = Schema(**{**schema, "inputs": tuple(Input(**column) for column in schema["inputs"])})
+        self.schema = schema
+        self.settings: dict[str, Any] = {
+            "schema": asdict(schema),  # Plain values, so that checkpoints load with weights_only=True.
+            "width": integer("width", width),
+            "layers": integer("layers", layers, minimum=0),
+            "dropout": _number("dropout", dropout, below=1),
+            "lr": _number("lr", lr),
+            "lr_half_life": integer("lr_half_life", lr_half_life),
+            "weight_decay": _number("weight_decay", weight_decay),
+        }
+        self.save_hyperparameters(self.settings, logger=False)
+        self.network = Network(schema, width, layers, dropout)
+        self.train_loss = _mean()
+        self.val_metrics, self.test_metrics = self._metrics("val/"), self._metrics("test/")
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.network(batch)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        losses = self._losses(self(batch), self._target(batch))
+        self.train_loss.update(losses.detach())
+        # Ranks and accumulated steps hold unequal batches, and a plain mean of their means would be biased.
+        by = "tokens" if self.schema.task == "tagging" else "rows"
+        weight = self.trainer.datamodule.loss_weight(batch_idx, by=by)  # type: ignore[attr-defined]
+        return losses.sum() * (weight / max(len(losses), 1))
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, self.val_metrics)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._evaluate(batch, self.test_metrics)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> Any:
+        """Return values in the file's units, classes with their probabilities, or a list of each row's tags."""
+        output = self(batch).float()
+        if self.schema.task == "regression":
+            return {"prediction": output[:, 0].double() * self.schema.target_scale + self.schema.target_mean}
+        probability, prediction = output.softmax(1).max(1)
+        if self.schema.task == "classification":
+            return {"prediction": prediction, "probability": probability}
+        lengths = items(batch, self.schema, self.network.ragged[0]).lengths
+        return [tags.tolist() for tags in prediction.cpu().split(lengths.tolist())]
+
+    def on_train_epoch_end(self) -> None:
+        self._log({"train/loss": self.train_loss})
+
+    def on_validation_epoch_end(self) -> None:
+        self._log(dict(self.val_metrics.items()))
+
+    def on_test_epoch_end(self) -> None:
+        self._log(dict(self.test_metrics.items()))
+
+    def configure_optimizers(self) -> Any:
+        # The fused step is several times faster on embedding tables, but Lightning cannot clip for it under autocast.
+        fused = not self.trainer.gradient_clip_val
+        lr, half_life, decay = (self.settings[name] for name in ("lr", "lr_half_life", "weight_decay"))
+        optimizer = torch.optim.AdamW(self.parameters(), lr=lr, weight_decay=decay, fused=fused)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / half_life))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Without this, a resumed epoch would report the loss of its remaining batches only.
+        so_far = torch.stack([self.train_loss.mean_value, self.train_loss.weight])
+        checkpoint["train_loss"] = self.trainer.strategy.reduce(so_far, reduce_op="sum").cpu()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.training and self.trainer.is_global_zero:
+            self.train_loss.mean_value, self.train_loss.weight = checkpoint["train_loss"].clone()
+
+    def _metrics(self, prefix: str) -> MetricCollection:
+        scores: dict[str, Any] = {"loss": _mean()}
+        if self.schema.task == "regression":
+            scores |= {"rmse": MeanSquaredError(squared=False), "mae": _mean()}
+        else:
+            scores["accuracy"] = _mean()
+        return MetricCollection(scores, prefix=prefix, compute_groups=False)
+
+    def _target(self, batch: Batch) -> Tensor:
+        if self.schema.task == "tagging":
+            return items(batch, self.schema, self.network.ragged[0], "target").values
+        return batch["target"]
+
+    def _losses(self, output: Tensor, target: Tensor) -> Tensor:
+        if self.schema.task == "regression":
+            return (output[:, 0].float() - target).square()
+        return F.cross_entropy(output.float(), target.long(), ignore_index=len(self.schema.labels), reduction="none")
+
+    def _evaluate(self, batch: Batch, metrics: MetricCollection) -> None:
+        output, target = self(batch), self._target(batch)
+        losses = self._losses(output, target)
+        if self.schema.task == "regression":
+            predicted, actual = output[:, 0].float() * self.schema.target_scale, target * self.schema.target_scale
+            metrics["loss"].update(losses)
+            metrics["rmse"].update(predicted, actual)
+            metrics["mae"].update((predicted - actual).abs())
+        else:
+            metrics["loss"].update(losses, weight=(target < len(self.schema.labels)).float())
+            metrics["accuracy"].update((output.argmax(1) == target).float())
+
+    def _log(self, metrics: Mapping[str, Metric]) -> None:
+        for name, metric in metrics.items():
+            # `compute` has merged the ranks already. Without sync_dist, Lightning would warn that it has not.
+            self.log(name, metric.compute(), sync_dist=True, reduce_fx="max", batch_size=1)
+            metric.reset()
+
+
+def _mean() -> MeanMetric:
+    # By default NaNs are skipped, which would hide a run that diverged.
+    return MeanMetric(nan_strategy="disable")
+
+
+def _number(name: str, value: Any, below: float = float("inf")) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < below:
+        raise ValueError(f"{name} must be a number from 0 to below {below}, but got {value!r}.")
+    return float(value)

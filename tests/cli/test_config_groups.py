@@ -1,0 +1,119 @@
+import csv
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from hydra.utils import instantiate
+
+import batchloom
+import batchloom.conf
+from batchloom import Ragged, save_columns
+from batchloom.cli import evaluate, predict
+from batchloom.cli.train import main
+
+CONF = Path(batchloom.conf.__file__).parent
+PADDING_SAMPLERS = ["standard", "key_buckets", "length_buckets", "token_budget"]
+PAIRINGS = [
+    *((sampler, collate) for sampler in PADDING_SAMPLERS for collate in ("null", "pad", "flat", "jagged")),
+    ("token_budget", "group"),
+    ("key_buckets", "stack"),
+    ("packing", "null"),
+    ("packing", "pack"),
+    ("packing", "flat"),
+]
+
+
+def group(name):
+    return sorted(file.stem for file in (CONF / name).glob("*.yaml"))
+
+
+def composed(*overrides):
+    with initialize_config_module("batchloom.conf", version_base="1.3"):
+        return compose("train", list(overrides))
+
+
+def assert_the_loss_fell():
+    with open("run/history.csv") as file:
+        first, *_, last = (float(epoch["train/loss"]) for epoch in csv.DictReader(file))
+    assert last < first
+
+
+@pytest.mark.parametrize(
+    ("part", "name"), [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}")]
+)
+def test_each_file_builds_what_it_names(part, name):
+    config = composed(f"data/{part}={name}", *(["data.source.path=my"] if name in ("arrays", "store") else [])).data[
+        part
+    ]
+    built, named = instantiate(config, _convert_="all"), getattr(batchloom, config._target_.partition(".")[2])
+    assert getattr(built, "func", type(built)) is named
+
+
+@pytest.mark.parametrize("data", ["tensor", "dataset"])
+@pytest.mark.parametrize("collate", ["append", "as_list", "with_padding"])
+def test_collates_that_give_lists_serve_your_own_model(data, collate):
+    columns = (Ragged.from_sequences([[1, 2], [3]]), torch.tensor([0, 1]))
+    config = composed(f"data={data}", f"data/collate={collate}", "~data.source").data
+    (batch,) = instantiate(config, test=columns if data == "tensor" else batchloom.Rows(columns)).test_dataloader()
+    assert repr(batch) == repr(instantiate(config.collate)(list(batchloom.Rows(columns))))
+
+
+@pytest.mark.parametrize("trainer", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("data", group("data"))
+@pytest.mark.parametrize(("sampler", "collate"), PAIRINGS)
+def test_each_sensible_pairing_trains(train, tagging, trainer, data, sampler, collate):
+    choices = [f"trainer={trainer}", f"data={data}", f"data/sampler={sampler}"]
+    train(*tagging, *choices, *([] if collate == "null" else [f"data/collate={collate}"]), "trainer.max_epochs=2")
+    assert_the_loss_fell()
+
+
+@pytest.mark.parametrize(
+    "choices", ["data=tensor", "data=dataset", "data/sampler=token_budget", "data/sampler=packing", "data/collate=flat"]
+)
+def test_graphs_train(train, choices):
+    train("experiment=graph", "data.source.num_graphs=300", "model.width=16", "trainer.max_epochs=4", choices)
+    assert_the_loss_fell()
+
+
+@pytest.mark.parametrize(
+    ("choices", "cause"),
+    [
+        ("data/collate=stack", "KeyBuckets"),
+        ("data/collate=append", "mapping of tensors"),
+        ("data/collate=as_list", "mapping of tensors"),
+        ("data/collate=with_padding", "mapping of tensors"),
+        ("data/collate=pack", "Packing"),
+        ("data/sampler=packing data/collate=pad", "Pack"),
+        ("data/sampler=token_budget data.sampler.max_tokens=4", "Raise max_tokens"),
+        ("data/collate=pad data.collate.val=3", "pad value 3"),
+        ("data/collate=group +data.collate.target.side=left", "line up"),
+    ],
+)
+def test_a_senseless_pairing_is_refused(refusal, tagging, choices, cause):
+    assert cause in refusal(main, *tagging, *choices.split())
+
+
+def test_a_column_store_trains_and_predicts(train, capsys):
+    rng = np.random.default_rng(0)
+    for split, rows in [("train", 300), ("test", 40)]:
+        target = rng.integers(2, size=rows)
+        tokens = Ragged.from_sequences([[*rng.integers(4, 9, size=rng.integers(9)), 2 + label] for label in target])
+        save_columns(f"store/{split}", {"tokens": tokens, "target": target})
+    metrics = train("experiment=sequence", "data/source=store", "data.source.path=store", "model.width=16")
+    assert metrics["test/accuracy"] == 1
+    capsys.readouterr()
+    evaluate.main(["run"])
+    assert "test/accuracy 1.0000" in capsys.readouterr().out
+    predict.main(["run", "store/test"])
+    with open("predictions.csv") as file:
+        assert [int(answer["prediction"]) for answer in csv.DictReader(file)] == target.tolist()
+
+
+def test_your_own_app_uses_the_groups(shell, request):
+    shutil.copytree(request.config.rootpath / "examples/own_app", "mine")
+    said = shell(sys.executable, "mine/app.py", "data/sampler=token_budget", "data.sampler.max_tokens=512")
+    assert float(said.split()[-1]) > 0.95

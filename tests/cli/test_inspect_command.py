@@ -1,0 +1,77 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from batchloom.cli.inspect import main
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*overrides):
+        main([word for word in overrides if not word.startswith(("model.", "trainer."))])
+        return capsys.readouterr().out
+
+    return run
+
+
+def row(said, sampler):
+    return next(line for line in said.splitlines() if line.startswith(f"{sampler} ")).split()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "data/sampler=standard data.batch_size=8",
+        "data/sampler=standard data.batch_size=100",
+        "data/sampler=standard data.batch_size=100 data.source.text=[note,shade]",
+        "data/sampler=standard data.batch_size=16 data/collate=pad data.collate.max_length=9",
+        "data/sampler=key_buckets data=dataset data.weights=balanced",
+    ],
+)
+def test_the_recommended_override_trains_as_the_table_says(report, train, text, overrides):
+    said = report(*text, *overrides.split())
+    assert list(Path().iterdir()) == [Path("fruit.csv")]
+    recommended = re.findall(r"data[./][\w.]+=\w+", said.partition("Recommended:")[2])
+    train(*text, *overrides.split(), *recommended, "trainer.max_epochs=1")
+    plan = json.loads(Path("run/run.json").read_text())["plan"]
+    _, steps, _, _, padding, _, dropped, _ = row(said, recommended[0].partition("=")[2])
+    assert (int(steps), padding, int(dropped)) == (plan["steps"], f"{plan['padding']:.1%}", plan["dropped"])
+
+
+def test_the_chosen_sampler_keeps_its_options(report, text):
+    said = report(*text, "data/sampler=standard", "data.sampler.drop_last=true", "data.batch_size=50", "ranks=2")
+    assert "idle at 2 ranks" in said
+    assert (row(said, "standard")[1], row(said, "standard")[-2]) == ("2", "41")
+
+
+def test_a_table_needs_no_other_sampler(report, table):
+    assert "Recommended: data/sampler=standard, as it is set now" in report(*table)
+
+
+def test_graphs_are_not_packed(report):
+    said = report("experiment=graph")
+    assert "pads nothing" in said and "packing" not in said
+
+
+def test_labels_that_go_with_length_are_named(report):
+    lengths = np.random.default_rng(0).integers(1, 40, size=2000)
+    Path("mail.csv").write_text("body,kind\n" + "".join(f"{'a ' * n},{'spam' if n > 30 else 'ham'}\n" for n in lengths))
+    said = report("data.source.path=mail.csv", "data.source.text=[body]", "data.source.target=kind")
+    assert re.search(r"length_buckets skews the labels: \d+% of its batches hold no 'spam'", said)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("b/c.svg", b"<?xml")])
+def test_the_picture_is_drawn(report, text, name, start):
+    report(*text, f"plot={name}")
+    assert Path(name).read_bytes().startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [("ranks=0", "ranks"), ("ranks=999", "fewer devices"), ("plot=a.txt", ".png"), ("plot=a.png", "no lengths")],
+)
+def test_mistakes_print_their_cause(refusal, table, override, cause):
+    assert cause in refusal(main, *(word for word in table if word.startswith("data")), override)

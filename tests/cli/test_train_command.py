@@ -1,0 +1,231 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from batchloom.cli import evaluate, inspect, predict
+from batchloom.cli.files import replacing
+from batchloom.cli.train import main
+
+FILES = [("path", "train"), ("test_path", "test")]
+
+
+def history(folder="run"):
+    with Path(folder, "history.csv").open() as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(("experiment", "least"), [("tabular", 0.80), ("sequence", 0.52), ("graph", 0.80)])
+def test_bundled_experiments_learn(train, capsys, experiment, least):
+    metrics = train(f"experiment={experiment}")
+    assert metrics["test/accuracy"] >= least
+    assert history()[-1]["train/loss"] < history()[0]["train/loss"]
+    said = capsys.readouterr()
+    assert f"test/accuracy {metrics['test/accuracy']:.4f}" in said.out
+    assert ("synthetic" in said.out) == (experiment == "graph")
+
+
+def test_banking77_from_the_command_line(train, public_data):
+    files = [f"data.source.{key}='{public_data}/banking77/{name}.csv'" for key, name in FILES]
+    metrics = train("experiment=sequence", *files, "data.source.text=[text]", "data.source.target=category")
+    assert metrics["test/accuracy"] >= 0.84
+
+
+def test_ewt_tags_beat_each_words_most_frequent_tag(train, public_data):
+    files = [f"data.source.{key}='{public_data}/ewt/{name}.jsonl.gz'" for key, name in [*FILES, ("val_path", "dev")]]
+    roles = ["data.source.tokens=[tokens]", "data.source.target=upos"]
+    metrics = train(*files, *roles, "data/sampler=token_budget", "data/collate=group", "trainer.max_epochs=2")
+    assert metrics["test/accuracy"] > 0.87
+
+
+def test_a_run_shows_progress_and_writes_only_its_own_folder(table, capsys):
+    main(table)
+    said = capsys.readouterr()
+    assert "Epoch 3" in said.out and "Warning" not in said.out + said.err
+    (folder,) = Path("runs").iterdir()
+    names = ["checkpoints/best.ckpt", "checkpoints/last.ckpt", "config.yaml", "history.csv", "metrics.json", "run.json"]
+    assert sorted(contents(".")) == [Path("fruit.csv"), *(folder / name for name in names)]
+    record = json.loads((folder / "run.json").read_text())
+    assert (record["format"], record["seed"], len(record["data_hash"])) == (1, 0, 64)
+    assert record["versions"]["numpy"] == np.__version__
+    assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["batch_size"] == 16
+    assert [(epoch["epoch"], epoch["step"]) for epoch in history(folder)] == [(0, 16), (1, 32), (2, 48), (3, 64)]
+    assert torch.load(folder / names[0], weights_only=True)["batchloom"]["format"] == 1
+
+
+def test_the_seed_alone_decides_the_metrics(train, text):
+    first = train(*text, "seed=1", folder="a")
+    assert train(*text, "seed=1", folder="b") == first
+    assert train(*text, "seed=2", folder="c") != first
+
+
+def test_the_metrics_are_those_of_the_best_epoch(train, text):
+    metrics = train(*text, "model.lr=0.3", "trainer.max_epochs=8")
+    best = max(history(), key=lambda epoch: epoch["val/accuracy"])
+    assert best != history()[-1]
+    assert (metrics["val/accuracy"], metrics["val/loss"]) == (best["val/accuracy"], best["val/loss"])
+
+
+def test_regression_reports_in_the_files_units(train, table):
+    metrics = train(*table, "data.source.target=price")
+    assert metrics["test/mae"] <= metrics["test/rmse"] < 5
+    assert metrics["test/rmse"] > 10 * metrics["test/loss"] ** 0.5
+
+
+def test_arrays_train(train):
+    x = np.random.default_rng(0).normal(size=(400, 3))
+    np.savez("my.npz", x=x, y=(x[:, 0] > 0).astype(int))
+    assert train("data/source=arrays", "data.source.path=my.npz", "model.width=16")["test/accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "data.source.val_fraction=0",
+        "trainer.precision=bf16-mixed",
+        "trainer.accumulate_grad_batches=3 trainer.gradient_clip_val=1.0",
+        "trainer.limit_train_batches=5",
+        "trainer.limit_val_batches=0",
+        "trainer.max_steps=40",
+        "+trainer.val_check_interval=5",
+        "+trainer.check_val_every_n_epoch=3",
+        "data.weights=balanced",
+        "data=tensor data.weights=balanced data.on_device=true",
+        "data=dataset data.weights=balanced data.num_workers=1",
+        "hydra.job.chdir=true",
+    ],
+)
+def test_other_settings_train(train, table, overrides):
+    assert train(*table, *overrides.split())["test/accuracy"] > 0.9
+    assert Path("run/checkpoints/best.ckpt").exists() and Path("run/checkpoints/last.ckpt").exists()
+
+
+def test_fast_dev_run(train, table):
+    assert "test/loss" in train(*table, "trainer.fast_dev_run=true")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["data.pin_memory=true", "data.on_device=true"])
+def test_the_loss_falls_on_a_gpu(train, text, option):
+    train(*text, "trainer=gpu", option)
+    assert history()[-1]["train/loss"] < history()[0]["train/loss"]
+
+
+def test_a_moved_run_repeats_and_notices_changed_data(train, text, capsys):
+    first = train(*text, "data/sampler=token_budget", "data.sampler.max_tokens=200", "seed=3")
+    shutil.move("run", "moved")
+    assert train("repeat=moved", folder="again") == first
+    said = capsys.readouterr().out
+    assert "The metrics are identical" in said and "changed" not in said
+
+    Path("other.csv").write_text("".join(Path("fruit.csv").read_text().splitlines(keepends=True)[:-9]))
+    train("repeat=moved", "data.source.path=other.csv", folder="changed")
+    said = capsys.readouterr().out
+    assert "The data has changed" in said and "The metrics differ" in said
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("batchloom.ReferenceTask", "os.mkdir", "not one of batchloom's classes"),
+        ("kind", "${oc.env:HOME}", "interpolation"),
+        ("seed: 0", "seed: [", "damaged"),
+    ],
+)
+def test_a_run_folder_cannot_run_code(train, table, refusal, old, new, cause):
+    train(*table, "trainer.max_epochs=1")
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace(old, new))
+    assert cause in refusal(main, "repeat=run")
+
+
+def test_no_run_overwrites_another(train, table, refusal):
+    train(*table)
+    before = contents("run")
+    assert "no run overwrites another" in refusal(main, *table, "seed=1", "hydra.run.dir=run")
+    assert contents("run") == before
+
+
+def test_no_sweep_overwrites_another(table, refusal):
+    sweep = ["--multirun", *table, "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
+    main([*sweep, "seed=0,1"])
+    before = contents("sweep")
+    assert "no run overwrites another" in refusal(main, *sweep, "seed=2,3")
+    assert contents("sweep") == before
+
+
+def test_an_interrupted_write_leaves_the_earlier_file():
+    Path("kept").write_text("whole")
+    with pytest.raises(KeyboardInterrupt), replacing(Path("kept")) as draft:
+        draft.write_text("ha")
+        raise KeyboardInterrupt
+    assert contents(".") == {Path("kept"): b"whole"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("experiment=nope", "tabular"),
+        ("data/sampler=nope", "length_buckets"),
+        ("data.batchsize=3", "batchsize"),
+        ("+epochs=3", "no setting 'epochs'"),
+        ("data.batch_size=0", "batch_size must be at least 1"),
+        ("data.batch_size=1e3", "batch_size must be an integer"),
+        ("data.sampler.drop_last=no", "drop_last must be True or False"),
+        ("seed=x", "seed must be an integer"),
+        ("seed=99999999999", "99999999999"),
+        ("seed=0,1", "--multirun"),
+        ("seed", "seed"),
+        ("data.source.path=a=b.csv", "quotes"),
+        ("data.source.path=none.csv", "no file"),
+        ("data.source.numeric=[sise]", "shade"),
+        ("data.source.numeric=[note]", "note"),
+        ("data.source.target=null", "needs a target"),
+        ("data/sampler=length_buckets", "ragged"),
+        ("data/collate=graphs", "needs a source with edges"),
+        ("data.weights=even", "balanced"),
+        ("data=tensor ~data.source", "No data was chosen"),
+        ("~model", "model"),
+        ("model.dropout=2", "dropout"),
+        ("+model.depth=2", "depth"),
+        ("model.lr=1e30", "diverged"),
+        ("trainer.max_epochs=x", "trainer.max_epochs must be a whole number"),
+        ("trainer.max_epochs=0", "max_epochs"),
+        ("trainer.fast_dev_run=no", "true or false"),
+        ("trainer.precision=7", "Precision"),
+        ("trainer.strategy=nope", "strategy"),
+        ("trainer.accumulate_grad_batches=0", "accumulate_grad_batches"),
+        ("+trainer.epochs=2", "epochs"),
+        ("ckpt_path=none.ckpt", "no checkpoint"),
+        ("ckpt_path=fruit.csv", "not a checkpoint"),
+        ("repeat=none", "batchloom-train wrote"),
+        ("hydra.run.dir=fruit.csv", "fruit.csv"),
+    ],
+)
+def test_a_mistake_prints_its_cause_and_leaves_nothing(table, refusal, overrides, cause):
+    assert cause in refusal(main, *table, *overrides.split())
+    assert list(contents(".")) == [Path("fruit.csv")] and not list(Path().glob("runs/*"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_named(table, refusal):
+    assert "gpu" in refusal(main, *table, "trainer=gpu")
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [(main, "train"), (evaluate.main, "eval"), (predict.main, "predict"), (inspect.main, "inspect")],
+)
+def test_help_shows_examples(capsys, command, name):
+    with pytest.raises(SystemExit) as stopped:
+        command(["--help"])
+    assert stopped.value.code == 0 and f"\n  batchloom-{name} " in capsys.readouterr().out
+    assert not list(Path().iterdir())
