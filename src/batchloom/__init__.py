@@ -1,1 +1,107 @@
 """Fast, exact batching for tables, sequences and graphs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from batchloom.collate.flat import Flat, FlatBatch, Jagged
+from batchloom.collate.graphs import Graphs
+from batchloom.collate.group import Group
+from batchloom.collate.pack import Pack
+from batchloom.collate.pad import Pad, collate_with_padding
+from batchloom.collate.simple import Append, AsList, Stack
+from batchloom.columns.batches import cat, iter_batches
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import Rows
+from batchloom.columns.store import load_columns, save_columns
+from batchloom.loaders.dataset import DatasetLoader
+from batchloom.loaders.tensor import TensorLoader
+from batchloom.sampling.keys import balanced_weights
+from batchloom.sampling.packing import Packing
+from batchloom.sampling.plan_sampler import PlanSampler
+from batchloom.sampling.report import PlanReport
+from batchloom.sampling.samplers import BatchSampler, BucketSampler
+from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
+
+if TYPE_CHECKING:
+    from batchloom.cli.picture import draw_comparison
+    from batchloom.datamodules.family import DatasetDataModule, SourceDataModule, TensorDataModule
+    from batchloom.datamodules.seeding import SeedEachStep
+    from batchloom.datamodules.splits import Splits
+    from batchloom.sampling.compare import Comparison, compare_strategies
+    from batchloom.sources.arrays import ArraySource
+    from batchloom.sources.graphs import SyntheticGraphs
+    from batchloom.sources.store import StoreSource
+    from batchloom.sources.table import TableSource
+    from batchloom.tasks.reference import ReferenceTask
+
+# Loaded on first use, so that `import batchloom` needs torch and numpy only.
+_LAZY = {
+    "ArraySource": "sources.arrays",
+    "Comparison": "sampling.compare",
+    "DatasetDataModule": "datamodules.family",
+    "ReferenceTask": "tasks.reference",
+    "SeedEachStep": "datamodules.seeding",
+    "SourceDataModule": "datamodules.family",
+    "Splits": "datamodules.splits",
+    "StoreSource": "sources.store",
+    "SyntheticGraphs": "sources.graphs",
+    "TableSource": "sources.table",
+    "TensorDataModule": "datamodules.family",
+    "compare_strategies": "sampling.compare",
+    "draw_comparison": "cli.picture",
+}
+
+__all__ = [
+    "Append",
+    "ArraySource",
+    "AsList",
+    "BatchSampler",
+    "BucketSampler",
+    "Comparison",
+    "DatasetDataModule",
+    "DatasetLoader",
+    "Flat",
+    "FlatBatch",
+    "Graphs",
+    "Group",
+    "Jagged",
+    "KeyBuckets",
+    "LengthBuckets",
+    "Pack",
+    "Packing",
+    "Pad",
+    "PlanReport",
+    "PlanSampler",
+    "Ragged",
+    "ReferenceTask",
+    "Rows",
+    "SeedEachStep",
+    "SourceDataModule",
+    "Splits",
+    "Stack",
+    "StandardBatches",
+    "StoreSource",
+    "SyntheticGraphs",
+    "TableSource",
+    "TensorDataModule",
+    "TensorLoader",
+    "TokenBudget",
+    "balanced_weights",
+    "cat",
+    "collate_with_padding",
+    "compare_strategies",
+    "draw_comparison",
+    "iter_batches",
+    "load_columns",
+    "save_columns",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
+    return getattr(import_module(f"batchloom.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

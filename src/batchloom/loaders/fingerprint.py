@@ -1,0 +1,97 @@
+"""Short descriptions of data, to notice that two ranks or two runs do not hold the same."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from batchloom.collate.fields import split_fields
+from batchloom.columns import tree
+from batchloom.columns.arrays import Array, dtype_of, own_tensor
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import Rows
+from batchloom.loaders.keys import read_rows
+from batchloom.sampling.keys import digest
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS = 256  # of a larger column, so many evenly spaced blocks are hashed
+_SAMPLES = 256
+_LONGEST_TEXT = 120
+
+
+def describe_columns(dataset: Any) -> dict[str, str]:
+    """Return what is known of the data's form without reading a row."""
+    if isinstance(dataset, Subset):
+        return {**describe_columns(dataset.dataset), "subset": digest(np.asarray(dataset.indices, dtype=np.int64))}
+    shapes, dtypes = [], []
+    for path, column in _columns(dataset).items():
+        values = column.values if isinstance(column, Ragged) else column
+        shapes.append(f"{tree.name(path)} {[*['ragged'] * isinstance(column, Ragged), *values.shape[1:]]}")
+        dtypes.append(str(dtype_of(values)))
+    return {"shapes": _short(shapes), "dtypes": _short(dtypes)} if shapes else {}
+
+
+def describe_first_row(dataset: Any) -> dict[str, str]:
+    fields = {field.where: field.items[0] for field in split_fields(read_rows(dataset, [0])).values()}
+    return {
+        "shapes": _short([f"{where} {list(getattr(value, 'shape', ()))}" for where, value in fields.items()]),
+        "dtypes": _short([str(getattr(value, "dtype", type(value).__name__)) for value in fields.values()]),
+    }
+
+
+def hash_values(dataset: Any) -> str | None:
+    """Hash the values of data that lies in memory. Any other dataset may be slow to read, and gives None."""
+    if isinstance(dataset, Subset):
+        return hash_values(dataset.dataset)
+    if type(dataset) in (list, tuple):
+        step = math.ceil(len(dataset) / _SAMPLES)
+        leaves = [field.items[0] for sample in dataset[::step] for field in split_fields([sample]).values()]
+    else:
+        leaves = list(_columns(dataset).values())
+    return _hash_text(" ".join(part for leaf in leaves for part in _hashes(leaf))) if leaves else None
+
+
+def _columns(dataset: Any) -> dict[tree.Path, Any]:
+    if isinstance(dataset, Rows | TensorDataset):
+        return tree.leaves(dataset.data if isinstance(dataset, Rows) else getattr(dataset, "tensors", ()))
+    return {(): dataset} if isinstance(dataset, Tensor) else {}
+
+
+def _hashes(leaf: Any) -> Iterator[str]:
+    if isinstance(leaf, Ragged):
+        yield from (*_hashes(leaf.offsets), *_hashes(leaf.values))
+    elif isinstance(leaf, str | bytes | int | float | list | np.generic):
+        yield repr(leaf)
+    elif _holds_fixed_values(leaf):
+        array = leaf if leaf.ndim else leaf[None]
+        step = max(1, _BLOCK_BYTES // max(1, array.itemsize * math.prod(array.shape[1:])))
+        starts = range(0, len(array), step)
+        for start in starts[:: max(1, math.ceil(len(starts) / _BLOCKS))]:
+            yield digest(_bytes_of(array[start : start + step]))
+
+
+def _holds_fixed_values(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):  # one that requires grad changes as it trains
+        return leaf.layout == torch.strided and not (leaf.requires_grad or leaf.is_meta or leaf.is_nested)
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+
+
+def _bytes_of(block: Array) -> np.ndarray:
+    return own_tensor(block).cpu().reshape(-1).view(torch.uint8).numpy()
+
+
+def _hash_text(text: str) -> str:
+    return digest(np.frombuffer(text.encode(errors="backslashreplace"), np.uint8))
+
+
+def _short(parts: list[str]) -> str:
+    text = ", ".join(parts)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({_hash_text(text)})"
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    return [(name, old.get(name), new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name)]

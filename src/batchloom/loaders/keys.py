@@ -1,0 +1,50 @@
+"""Finding each row's key, in columns or in a dataset."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from batchloom.collate.fields import split_fields
+from batchloom.columns import tree
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import Rows
+from batchloom.sampling.keys import Key, as_keys, field_of, key_function, scan
+from batchloom.sampling.randomness import Seeded
+
+
+def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
+    """Return each row's key, or None if `key` is None and the data has no default. Columns need no scan."""
+    if isinstance(dataset, Rows) and not callable(key):
+        return _column_keys(dataset, key)
+    function = _default_key(read_rows(dataset, [0])[0]) if key is None else key_function(key)
+    return None if function is None else scan(dataset, function)
+
+
+def read_rows(dataset: Any, rows: list[int]) -> list[Any]:
+    """Look at some samples. A dataset that augments at random gives the same ones each time."""
+    return Seeded()(0, lambda: [dataset[row] for row in rows])
+
+
+def ragged_columns(data: Any) -> dict[tree.Path, Ragged]:
+    return {path: column for path, column in tree.leaves(data).items() if isinstance(column, Ragged)}
+
+
+def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:
+    column = next(iter(ragged_columns(rows.data).values()), None) if key is None else field_of(rows.data, key)
+    if column is None:
+        return None
+    if isinstance(column, Ragged):
+        return column.lengths.numpy()
+    if not isinstance(column, Tensor | np.ndarray):
+        raise TypeError(f"key={key!r} names a {type(column).__name__}, not one column. Give a function of a sample.")
+    return as_keys(column) if column.ndim == 1 else np.full(len(rows), column.shape[1])
+
+
+def _default_key(sample: Any) -> Callable[[Any], Any] | None:
+    path = next((path for path, field in split_fields([sample]).items() if field.rank), None)
+    if path is not None:
+        return lambda sample: len(reduce(lambda node, name: (tree.fields(node) or {})[name], path, sample))
+    return key_function("num_nodes") if hasattr(sample, "num_nodes") else None

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def pytest_configure():
+    # Tests run side by side, and some start processes of their own.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _no_seed_from_another_test(monkeypatch):
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("BATCHLOOM_TEST_DATA"):
+        pytest.skip("BATCHLOOM_TEST_DATA does not name the folder of public data")
+    return Path(os.environ["BATCHLOOM_TEST_DATA"])
