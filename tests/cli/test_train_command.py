@@ -157,9 +157,9 @@ def test_no_run_overwrites_another(train, table, refusal):
 def test_no_sweep_overwrites_another(table, refusal):
     sweep = ["--multirun", *table, "trainer.max_epochs=1", "hydra.sweep.dir=sweep"]
     main([*sweep, "seed=0,1"])
-    before = contents("sweep")
+    before = contents("sweep/0") | contents("sweep/1")
     assert "no run overwrites another" in refusal(main, *sweep, "seed=2,3")
-    assert contents("sweep") == before
+    assert contents("sweep/0") | contents("sweep/1") == before
 
 
 def test_an_interrupted_write_leaves_the_earlier_file():

@@ -9,6 +9,7 @@ from hydra.utils import instantiate, to_absolute_path
 from lightning import Trainer
 
 import batchloom
+from batchloom._checks import integer
 from batchloom.sources.base import Source
 
 
@@ -47,6 +48,10 @@ def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
         if kinds and not any(kind in allowed for kind in kinds):
             wanted = "true or false" if "bool" in allowed else "a number" if "float" in allowed else "a whole number"
             raise TypeError(f"trainer.{name} must be {wanted}, but got {value!r}.")
+    for name in ("max_epochs", "max_steps", "limit_train_batches"):
+        if config.get(name) == 0:
+            raise ValueError(f"With trainer.{name}=0 nothing would be trained. To test a model, use batchloom-eval.")
+    integer("trainer.accumulate_grad_batches", config.get("accumulate_grad_batches", 1))
     if "default_root_dir" in config:
         raise ValueError("trainer.default_root_dir is the run folder. Set it with hydra.run.dir=FOLDER.")
     make = instantiate(config, _partial_=True, _convert_="all")

@@ -47,6 +47,8 @@ def resolved(config: DictConfig, known: Collection[str]) -> Config:
     """Return the settings as plain values, and refuse any that the command would ignore."""
     if unknown := [name for name in config if name not in known]:
         raise ValueError(f"There is no setting {unknown[0]!r}. Run the command with --help to list them.")
+    if missing := sorted(set(known) - set(config)):
+        raise ValueError(f"The command needs the setting {missing[0]!r}, so it cannot be removed.")
     settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return settings
 

@@ -1,6 +1,7 @@
 """The callback that fills a run folder while the model trains."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from time import perf_counter, process_time
 from typing import Any
@@ -9,6 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
+from batchloom._checks import integer
 from batchloom.cli.run_folder import RunFolder
 
 
@@ -19,8 +21,10 @@ class Recorder(Checkpoint):
     whole run, which `ModelCheckpoint` would forget, and ranks need no shared file system.
     """
 
-    def __init__(self, folder: RunFolder, every: int) -> None:
-        self._folder, self._every = folder, every
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], data_hash: str) -> None:
+        self._folder, self._config, self._data_hash = folder, config, data_hash
+        self._every = integer("checkpoint_every", config["checkpoint_every"])
+        self._begun = False
         self.history: list[dict[str, float]] = []
         self.best_score: float | None = None
         self.best_weights: dict[str, Tensor] = {}
@@ -39,8 +43,6 @@ class Recorder(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = self._saved_step = trainer.global_step
-        if trainer.is_global_zero:
-            self._folder.add_to_record(plan=asdict(trainer.train_dataloader.sampler.report()))  # type: ignore[union-attr]
         self._clock = _clock()
 
     def on_train_batch_end(
@@ -48,6 +50,7 @@ class Recorder(Checkpoint):
     ) -> None:
         self.seconds += perf_counter() - self._clock[0]
         self.cpu_seconds += process_time() - self._clock[1]
+        self._begin(trainer)
         self.mid_epoch = batch_idx + 1 < trainer.num_training_batches
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
         due = self._step - self._saved_step >= self._every
@@ -61,6 +64,7 @@ class Recorder(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
+        self._begin(trainer)
         self._validation = metrics = _logged(trainer, "val/")
         score = metrics.get("val/accuracy", -metrics["val/loss"])
         if self.best_score is None or score > self.best_score:
@@ -71,8 +75,6 @@ class Recorder(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics, self._validation = _logged(trainer, "train/") | self._validation, {}
-        if not all(map(math.isfinite, metrics.values())):
-            raise ValueError(f"Training diverged in epoch {trainer.current_epoch}: {metrics}. Lower model.lr.")
         self.history.append({"epoch": trainer.current_epoch, "step": trainer.global_step, **metrics})
         if trainer.is_global_zero:
             self._folder.write_history(self.history)
@@ -84,6 +86,7 @@ class Recorder(Checkpoint):
         self._clock = _clock()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer)
         if self.best_weights:
             pl_module.load_state_dict(self.best_weights)
         # Nothing was validated, or the best came before a resume. Its optimizer state is gone by now.
@@ -92,6 +95,13 @@ class Recorder(Checkpoint):
         if trainer.is_global_zero:
             self._folder.write_history(self.history)
             self._folder.add_to_record(train_seconds=self.seconds, train_cpu_seconds=self.cpu_seconds)
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Record the settings, but not before a batch has run: a resume that is refused must leave them alone."""
+        if not self._begun and trainer.is_global_zero:
+            loader: Any = trainer.train_dataloader
+            self._folder.begin(self._config, data_hash=self._data_hash, plan=asdict(loader.sampler.report()))
+        self._begun = True
 
     def _save_last(self, trainer: Trainer) -> None:
         self._saved_step = trainer.global_step
@@ -103,4 +113,7 @@ def _clock() -> tuple[float, float]:
 
 
 def _logged(trainer: Trainer, prefix: str) -> dict[str, float]:
-    return {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith(prefix)}
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith(prefix)}
+    if not all(map(math.isfinite, metrics.values())):
+        raise ValueError(f"Training diverged in epoch {trainer.current_epoch}: {metrics}. Lower model.lr.")
+    return metrics

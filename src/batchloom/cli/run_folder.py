@@ -42,9 +42,10 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.best = self.checkpoints / "best.ckpt"
         self.last = self.checkpoints / "last.ckpt"
+        self.files = (self.record, self.config, self.history, self.metrics, self.best, self.last)
 
     def check_free(self) -> None:
-        for file in (self.record, self.config, self.history, self.metrics, self.checkpoints):
+        for file in (*self.files, self.checkpoints):
             if file.exists():
                 raise ValueError(
                     f"{self.path} already holds {file.name}, and no run overwrites another. Choose another folder"
@@ -59,15 +60,15 @@ class RunFolder:
     def release(self) -> None:
         """Undo `claim` and `begin` if the run has saved nothing, so that a corrected command can use the folder."""
         if not any(self.checkpoints.iterdir()):
-            for file in (self.config, self.record, self.history):
+            for file in self.files:
                 file.unlink(missing_ok=True)
             self.checkpoints.rmdir()
 
-    def begin(self, config: Mapping[str, Any], data_hash: str) -> None:
+    def begin(self, config: Mapping[str, Any], **facts: Any) -> None:
         # A run that continues here has outgrown its earlier result.
         self.metrics.unlink(missing_ok=True)
         write_text(self.config, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
-        write_json(self.record, {"format": FORMAT, "seed": config["seed"], "data_hash": data_hash, **environment()})
+        write_json(self.record, {"format": FORMAT, "seed": config["seed"], **environment(), **facts})
 
     def add_to_record(self, **facts: Any) -> None:
         write_json(self.record, self.read_record() | facts)

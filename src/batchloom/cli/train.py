@@ -57,11 +57,9 @@ def _train(config: Config, folder: RunFolder) -> None:
         earlier.say_what_changed(RunFolder(repeat), record["data_hash"])
     _introduce(source)
 
-    if is_first_rank():
-        if not continues:
-            folder.claim()
-        folder.begin(config, record["data_hash"])
-        say(f"Recording in {folder.path}")
+    if is_first_rank() and not continues:
+        folder.claim()
+    say(f"Recording in {folder.path}")
     try:
         trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
     finally:
@@ -98,7 +96,7 @@ def _source(config: Config, resume: Path | None) -> Source:
 
 
 def _trainer(config: Config, folder: RunFolder, record: dict[str, Any]) -> Trainer:
-    callbacks = [SeedEachStep(), Recorder(folder, integer("checkpoint_every", config["checkpoint_every"]))]
+    callbacks = [SeedEachStep(), Recorder(folder, config, record["data_hash"])]
     if config["trainer"].get("enable_progress_bar", True):
         # Drawing the bar costs as much as a step of these small models.
         callbacks.append(TQDMProgressBar(refresh_rate=20))

@@ -13,6 +13,7 @@ from batchloom.cli.build import build_source, check_stored, is_path
 from batchloom.cli.checkpoints import find_checkpoint, read_checkpoint
 from batchloom.cli.console import say
 from batchloom.cli.pairing import collate_of
+from batchloom.cli.run_folder import RunFolder
 from batchloom.sources.base import Source
 
 
@@ -44,9 +45,11 @@ class TrainedRun:
 
     def check_output(self, output: Path) -> None:
         data_files = [value for name, value in self.data["source"].items() if is_path(name)]
-        for kept in (self.options.file, self.path, *data_files):
+        for kept in (self.options.file, self.path, *data_files, *RunFolder(self.path.absolute().parent.parent).files):
             if kept is not None and output.exists() and Path(kept).exists() and output.samefile(kept):
-                raise ValueError(f"Writing to {output} would replace the model or its data. Choose another file.")
+                raise ValueError(
+                    f"Writing to {output} would replace a file of the run or its data. Choose another file."
+                )
 
     def say_if_data_changed(self) -> None:
         if self.source.data_hash() != self.record["data_hash"]:
