@@ -33,6 +33,8 @@ class Part(NamedTuple):
 
 class Collate(Options, ABC):
     def __call__(self, samples: Sequence[Any]) -> Any:
+        if type(samples) is not list and isinstance(samples, Mapping | str):
+            raise TypeError(f"{type(self).__name__} got one {type(samples).__name__}. Give a list of samples.")
         samples = list(samples)
         if not samples:
             raise ValueError(f"{type(self).__name__} got no samples. Give at least one.")

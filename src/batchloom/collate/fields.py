@@ -8,19 +8,26 @@ import numpy as np
 from torch import Tensor
 
 from batchloom.columns import tree
+from batchloom.columns.arrays import check_dense
 from batchloom.columns.samples import NUMBERS
 
 _VALUES = (Tensor, np.ndarray, str, bytes, *NUMBERS)
 
 
+def _innermost(value: Any) -> tuple[int, Any]:
+    """Return the depth of nested lists, and the first thing they hold (0 if nothing). Within a list, a tuple is one."""
+    depth = 0
+    while (isinstance(value, list) or (depth and type(value) is tuple)) and depth <= tree.MAX_DEPTH:
+        if not value:
+            return depth + 1, 0
+        value, depth = next((item for item in value if not _is_empty(item)), []), depth + 1
+    return depth, value
+
+
 def _depth(value: Any) -> int | None:
     """Return the depth of nested lists of numbers or strings, or None if `value` holds anything else."""
-    depth = 0
-    while isinstance(value, list) and depth <= tree.MAX_DEPTH:
-        if not value:
-            return depth + 1
-        value, depth = value[0], depth + 1
-    return depth if isinstance(value, (str, bytes, *NUMBERS)) else None
+    depth, inner = _innermost(value)
+    return depth if isinstance(inner, (str, bytes, *NUMBERS)) else None
 
 
 def is_value(items: Sequence[Any]) -> bool:
@@ -36,7 +43,7 @@ def is_value(items: Sequence[Any]) -> bool:
     kinds = set(map(type, first))
     if all(issubclass(kind, NUMBERS) for kind in kinds) or kinds <= {str, bytes}:
         return True
-    return kinds == {list} and None not in map(_depth, first)
+    return kinds <= {list, tuple} and all(_depth([item]) for item in first)
 
 
 class Field:
@@ -54,14 +61,14 @@ class Field:
     @cached_property
     def rank(self) -> int:
         example = self.example
+        if isinstance(example, Tensor):
+            check_dense(example, self.where)
         return example.ndim if isinstance(example, Tensor | np.ndarray) else _depth(example) or 0
 
     @property
     def is_text(self) -> bool:
         example = self.example
-        for _ in range(self.rank if isinstance(example, list) else 0):
-            example = example[0] if example else None
-        return isinstance(example, str | bytes)
+        return not isinstance(example, Tensor) and isinstance(_innermost(example)[1], str | bytes)
 
     @property
     def is_array(self) -> bool:

@@ -25,8 +25,8 @@ class Graphs(EndToEnd):
 
     The field `edge_index` holds `[edges, 2]` node numbers within each graph, and becomes `[2, edges]` numbers within
     the batch. Other sequence fields are concatenated, and the rest stacked. The new field "batch" gives each node's
-    graph, and "ptr" where each graph's nodes start. `nodes` names a field with one entry per node, by default the first
-    sequence field.
+    graph, and "ptr" where each graph's nodes start. `nodes` names a field with one entry per node: by default "x", or
+    else the first sequence field.
 
     >>> Graphs()([{"x": [6, 8], "edge_index": [[0, 1]]}, {"x": [7, 7, 7], "edge_index": [[2, 0]]}])["edge_index"]
     tensor([[0, 4],
@@ -37,6 +37,10 @@ class Graphs(EndToEnd):
         self.nodes = field_name("nodes", nodes)
         self.edge_index = field_name("edge_index", edge_index)
 
+    @property
+    def _named(self) -> tuple[str | None, ...]:
+        return self.nodes or "x", self.edge_index
+
     def _arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
         return values
 
@@ -45,7 +49,9 @@ class Graphs(EndToEnd):
             raise TypeError(f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate.")
         if taken := {"batch", "ptr"} & set(graph):
             raise ValueError(f"Graphs adds the field {taken.pop()!r}, which the data has. Rename it.")
-        nodes = self.nodes or next((key for key in sequences if key != self.edge_index), None)
+        nodes = self.nodes or next(
+            (key for key in ("x", *sequences) if key in set(sequences) - {self.edge_index}), None
+        )
         if nodes not in sequences or self.edge_index not in sequences:
             raise ValueError(
                 f"Graphs needs the sequence fields nodes={nodes!r} and edge_index={self.edge_index!r}, but the data's "
@@ -53,9 +59,20 @@ class Graphs(EndToEnd):
             )
         return nodes
 
+    def _refuse_edge_field(self, nodes: Any, lengths: Mapping[Any, Any]) -> None:
+        """Refuse a guess of `nodes` that is as long as the edges, while another sequence field is not."""
+        if nodes in self._named or self.edge_index not in lengths:
+            return
+        others = [key for key, each in lengths.items() if not np.array_equal(each, lengths[self.edge_index])]
+        if others and nodes in lengths and nodes not in others:
+            raise ValueError(
+                f"Graphs would count the nodes in {nodes!r}, which has one entry per edge. "
+                f"Name a field of the nodes, as in Graphs(nodes={others[0]!r})."
+            )
+
     def _find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
         arrays = {path: field for path, field in fields.items() if field.is_array}
-        named = {path for path in arrays if path[-1] in (self.nodes, self.edge_index)}
+        named = {path for path in arrays if path[-1] in self._named}
         known = self._sequences
         if known is None:  # a field as long as the nodes or the edges belongs to them
             lengths = [arrays[path].lengths for path in named]
@@ -65,9 +82,10 @@ class Graphs(EndToEnd):
     def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         values = tree.unzip(samples, path) if isinstance(samples[0], Mapping) else {}
         arrays = {key: field for key, items in values.items() if (field := Field(items, (*path, key))).is_array}
-        known = [key for key, field in arrays.items() if field.varies or (*path, key) in (self._sequences or ())]
-        named = [key for key in arrays if key in (self.nodes, self.edge_index)]
-        nodes = self._node_field(samples[0], [*known, *named] if set(known) - {self.edge_index} else list(arrays))
+        # Not by what varies: among graphs of one size, only the fields of the edges do.
+        known = [key for key in arrays if (*path, key) in (self._sequences or ()) and key != self.edge_index]
+        nodes = self._node_field(samples[0], [key for key in arrays if not known or key in (*known, *self._named)])
+        self._refuse_edge_field(nodes, {key: field.lengths for key, field in arrays.items() if field.varies})
         batch = EndToEnd._from_samples(self._replace(nodes=nodes), samples, path).value
         node_counts, edge_counts = np.array(arrays[nodes].lengths), np.array(arrays[self.edge_index].lengths)
         if batch[self.edge_index].shape == (0,):  # empty lists only
@@ -77,8 +95,10 @@ class Graphs(EndToEnd):
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
         columns = data if isinstance(data, Mapping) else {}
-        nodes = data[self._node_field(data, [key for key, column in columns.items() if isinstance(column, Ragged)])]
-        edges = data[self.edge_index]
+        lengths = {key: column.lengths.numpy() for key, column in columns.items() if isinstance(column, Ragged)}
+        node_field = self._node_field(data, list(lengths))
+        self._refuse_edge_field(node_field, lengths)
+        nodes, edges = data[node_field], data[self.edge_index]
         node_counts = nodes.lengths.numpy()
         for first in range(0, len(edges), _CHECK_BLOCK):
             block = edges[first : first + _CHECK_BLOCK]
@@ -88,12 +108,12 @@ class Graphs(EndToEnd):
         return Part(mapped(self._finish, read, partial(gather_lengths, nodes), partial(gather_lengths, edges)))
 
     def _check_edges(self, edges: Tensor, node_counts: np.ndarray, edge_counts: np.ndarray, first: int) -> None:
-        if edges.shape[1:] != (2,) or edges.is_floating_point() or edges.dtype == torch.bool:
+        if edges.shape[1:] != (2,) or (len(edges) and (edges.is_floating_point() or edges.dtype == torch.bool)):
             raise ValueError(
                 f"{self.edge_index!r} holds {edges.dtype} of shape [edges, {str(list(edges.shape[1:]))[1:]}. "
                 "Give integers of shape [edges, 2]: for PyG's layout, that is edge_index.T."
             )
-        if edges.is_meta:
+        if edges.is_meta or not len(edges):
             return
         pairs = edges.cpu().numpy()
         if (outside := np.flatnonzero(((pairs < 0) | (pairs >= node_counts.repeat(edge_counts)[:, None])).any(1))).size:

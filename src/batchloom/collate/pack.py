@@ -7,16 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom._checks import flag, optional_integer
+from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
 from batchloom.collate.base import Part, Sibling, field_name, mapped
 from batchloom.collate.fields import Field
 from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
 from batchloom.columns import tree
-from batchloom.columns.arrays import device_of, dtype_of, upload
+from batchloom.columns.arrays import device_of, dtype_of, host_view, upload
 from batchloom.columns.gather import gather_flat, gather_lengths
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import concatenate
+from batchloom.sampling.packing import MAX_PACK_LENGTH
+from batchloom.sampling.strategies import size
 
 
 class Pack(SequenceCollate):
@@ -40,7 +42,7 @@ class Pack(SequenceCollate):
         segment_ids: str | None = "segment_ids",
         blank_first: bool = False,
     ) -> None:
-        self.length = optional_integer("length", length)
+        self.length = None if length is None else size("length", length, MAX_PACK_LENGTH)
         self.val = check_val(val)
         self.position_ids = field_name("position_ids", position_ids)
         self.segment_ids = field_name("segment_ids", segment_ids)
@@ -76,13 +78,16 @@ class Pack(SequenceCollate):
     def _packed(self, length: int, fill: Tensor, values: Tensor, lengths: np.ndarray) -> Tensor:
         starts, packs = _starts(lengths, length)
         features, device = values.shape[1:], values.device
-        fill = fill.to(device, non_blocking=True)
-        batch = fill.repeat(packs * length, *features).index_copy_(
-            0, upload(positions(starts, lengths), device), values
-        )
-        if self.blank_first:
-            batch.index_put_((upload(starts[lengths > 0], device),), fill)
-        return batch.view(packs, length, *features)
+        places, blanked = positions(starts, lengths), starts[lengths > 0] if self.blank_first else starts[:0]
+        if (array := host_view(values)) is not None:
+            packed = np.full((packs * length, *features), fill.numpy())
+            packed[places], packed[blanked] = array, fill.numpy()
+            return torch.from_numpy(packed.reshape(packs, length, *features))
+        # Torch can select rows of more dtypes than it can write them. The padding is one more row to select.
+        index = np.full(packs * length, len(values))
+        index[places], index[blanked] = np.arange(len(values)), len(values)
+        values = torch.cat([values, fill.to(device, non_blocking=True).expand(1, *features)])
+        return values.index_select(0, upload(index, device)).view(packs, length, *features)
 
     def _sibling_makers(self, length: int, device: torch.device) -> list[tuple[str, str, Callable[..., Tensor]]]:
         def make(ids: str, lengths: np.ndarray) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,12 @@ from batchloom.collate.base import Part, Reader, Sibling, field_name, join_reade
 from batchloom.collate.fields import Field
 from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, device_of, dtype_of, host_view, own_tensor, upload, zero
+from batchloom.columns.arrays import blocks, cast, device_of, dtype_of, host_view, own_tensor, upload, zero
 from batchloom.columns.gather import gather_dense, gather_lengths
 from batchloom.columns.padding import Padding, gather_padded
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import as_tensors, concatenate, stack
 
-_CHECK_BLOCK = 1 << 16
 _fill_value = lru_cache(maxsize=64, typed=True)(fill_value)
 
 
@@ -102,10 +102,7 @@ class Pad(SequenceCollate):
         return makers
 
     def _converted(self, values: Tensor, where: str) -> Tensor:
-        if self.dtype is not None:
-            return cast(values, self.dtype, where)
-        # Empty lists have no dtype of their own to hold a fraction.
-        return values.to(torch.get_default_dtype()) if not values.numel() and _is_fraction(self.val) else values
+        return values if self.dtype is None else cast(values, self.dtype, where)
 
     def _join_vectors(self, field: Field, padding: Padding) -> tuple[Tensor, np.ndarray]:
         values, lengths = concatenate(field.items, field.where, self.dtype)
@@ -125,7 +122,7 @@ class Pad(SequenceCollate):
 
     def _join_arrays(self, field: Field, padding: Padding) -> tuple[Tensor, np.ndarray]:
         inner = Pad(self.val, self.dtype)  # the lists within one sample may differ in length too
-        items = [inner._join(Field(item, field.path)).value if _is_nested(item) else item for item in field.items]
+        items = [inner._join(Field(item, field.path)).value if _is_uneven(item) else item for item in field.items]
         tensors = [self._converted(tensor, field.where) for tensor in as_tensors(items, field.where, self.dtype)]
         shapes = np.array([tensor.shape for tensor in tensors])
         lengths, largest = shapes[:, 0].copy(), shapes.max(0)
@@ -161,8 +158,8 @@ class Pad(SequenceCollate):
         dtype = self.dtype
         if dtype is None or dtype == dtype_of(values):
             return read
-        for start in range(0, len(values), _CHECK_BLOCK):
-            cast(own_tensor(values[start : start + _CHECK_BLOCK]), dtype, tree.name(path))
+        for block in blocks(values):
+            cast(own_tensor(block), dtype, tree.name(path))
         return mapped(lambda batch: batch.to(dtype), read)
 
     def _gather(self, column: Ragged, path: tree.Path) -> Part:
@@ -185,12 +182,16 @@ def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) 
     return torch.where(real.view(*real.shape, *(1 for _ in batch.shape[2:])), batch, fill)
 
 
-def _is_nested(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and isinstance(item[0], list)
-
-
-def _is_fraction(val: Any) -> bool:
-    return isinstance(val, float) and not val.is_integer()
+def _is_uneven(item: Any) -> bool:
+    """Whether `item` is nested lists that differ in length at some depth."""
+    level = [item]
+    for _ in range(tree.MAX_DEPTH):
+        if not level or not all(isinstance(each, list) for each in level):
+            break
+        if len(set(map(len, level))) > 1:
+            return True
+        level = list(chain.from_iterable(level))
+    return False
 
 
 def share(batch: Any) -> Any:

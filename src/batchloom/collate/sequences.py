@@ -98,8 +98,8 @@ def plain(field: Field) -> Any:
 def check_val(val: Any) -> Any:
     if isinstance(val, Tensor | np.generic) and val.ndim == 0:
         val = val.item()
-    if val is not None and not isinstance(val, NUMBERS):
-        raise TypeError(f"val is {val!r}. Give the number to pad with.")
+    if val is not None and (not isinstance(val, NUMBERS) or np.array(val).dtype == object):
+        raise TypeError(f"val is {val!r:.40}. Give the number to pad with, of at most 64 bits.")
     return val
 
 

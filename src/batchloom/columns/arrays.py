@@ -1,7 +1,8 @@
 """Tensors and numpy arrays as each other, and changes of dtype that keep every value."""
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 Array = Tensor | np.ndarray
 
+_BLOCK_BYTES = 1 << 22
 _NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
 _TORCH_DTYPES = {(dtype.kind, dtype.itemsize): name for name, dtype in NUMPY_DTYPES.items()}
@@ -22,11 +24,16 @@ def check_array(value: Any, where: str) -> None:
             f"{where} is a {type(value).__name__} ({value!r:.40}), not a tensor or numpy array. "
             "Convert it with torch.as_tensor, or with Ragged.from_sequences if its rows vary in length."
         )
-    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
-        raise TypeError(f"{where} is a sparse or nested tensor. Give a dense tensor or a Ragged.")
+    if isinstance(value, Tensor):
+        check_dense(value, where)
     dtype_of(value, where)
     if value.ndim == 0:
         raise ValueError(f"{where} is the single value {value}, so it has no rows. Give it a first axis.")
+
+
+def check_dense(tensor: Tensor, where: str) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{where} is a sparse or nested tensor. Give a dense tensor or a Ragged.")
 
 
 def dtype_of(array: Array, where: str = "The array") -> torch.dtype:
@@ -44,12 +51,36 @@ def device_of(array: Array) -> torch.device:
 def host_view(array: Array) -> np.ndarray | None:
     """Return a numpy view, or None if only torch can work on these values.
 
-    Do not keep the view: when a tensor is sent to another process its memory moves, and the view would dangle.
+    When a tensor is sent to another process its memory moves, and the view dangles. To keep one, use `lasting_view`.
     """
     if isinstance(array, np.ndarray):
         return np.asarray(array)
     plain = type(array) is Tensor and array.is_cpu and not (array.requires_grad or array.is_conj() or array.is_neg())
     return array.numpy() if plain and array.dtype in NUMPY_DTYPES else None
+
+
+def lasting_view(array: Array) -> Callable[[], np.ndarray] | None:
+    """Like `host_view`, but return a function that gives the view: the same one, until the memory moves."""
+    if (first := host_view(array)) is None:
+        return None
+    view: np.ndarray = first
+    if not isinstance(array, Tensor):
+        return lambda: view
+    address = array.data_ptr()
+
+    def current() -> np.ndarray:
+        nonlocal view, address
+        if array.data_ptr() != address:
+            view, address = array.detach().numpy(), array.data_ptr()
+        return view
+
+    return current
+
+
+def blocks(array: Array) -> Iterable[Array]:
+    """Cut an array into views of some megabytes, so that a pass over it never copies the whole."""
+    step = max(1, _BLOCK_BYTES // max(1, array.itemsize * math.prod(array.shape[1:])))
+    return (array[start : start + step] for start in range(0, len(array), step))
 
 
 def own_tensor(array: Array | np.generic) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
-from batchloom.columns.arrays import Array, device_of, host_view, upload
+from batchloom.columns.arrays import Array, device_of, lasting_view, upload
 from batchloom.columns.ragged import Ragged
 
 CHUNK_BYTES = 256 * 1024
@@ -69,16 +69,16 @@ def _cut(chunk: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
 
 def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:
     """Yield each batch's rows of a dense column. See Note [Host gathers]."""
-    array = host_view(column)
-    if array is None:
+    view = lasting_view(column)
+    if view is None:
         assert isinstance(column, Tensor)
         order = selection.order_on(column.device)
         return (column.index_select(0, order[start:stop]) for start, stop in selection.spans())
 
     def chunks() -> Iterator[Iterable[np.ndarray]]:
-        size, shape = selection.largest, array.shape[1:]
-        for rows, bounds in selection.chunks(size * row_bytes(array)):
-            chunk, batches = _take(array, rows), len(bounds) - 1
+        size, shape = selection.largest, view().shape[1:]
+        for rows, bounds in selection.chunks(size * row_bytes(view())):
+            chunk, batches = _take(view(), rows), len(bounds) - 1
             # numpy steps through an axis faster than Python can slice.
             yield chunk.reshape(batches, size, *shape) if len(rows) == batches * size else _cut(chunk, bounds)
 
@@ -99,13 +99,13 @@ def gather_lengths(column: Ragged, selection: Selection) -> Iterator[np.ndarray]
 
 def gather_flat(column: Ragged, selection: Selection) -> Iterator[Tensor]:
     """Yield the values of each batch's rows, end to end. See Note [Host gathers]."""
-    values, array = column.values, host_view(column.values)
+    values, view = column.values, lasting_view(column.values)
     mean_batch = selection.largest * len(values) / len(column)
-    for rows, bounds in selection.chunks(mean_batch * (8 if array is None else max(8, row_bytes(array)))):
+    for rows, bounds in selection.chunks(mean_batch * (8 if view is None else max(8, row_bytes(view())))):
         starts, lengths = starts_and_lengths(column, rows)
         index, value_bounds = positions(starts, lengths), offsets_of(lengths)[bounds]
-        if array is not None:
-            yield from map(torch.from_numpy, _cut(_take(array, index), value_bounds))
+        if view is not None:
+            yield from map(torch.from_numpy, _cut(_take(view(), index), value_bounds))
         else:
             assert isinstance(values, Tensor)
             for part in _cut(index, value_bounds):

@@ -1,6 +1,6 @@
 """The gather of ragged rows into padded batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from batchloom._spans import round_up
-from batchloom.columns.arrays import host_view, upload
+from batchloom.columns.arrays import lasting_view, upload
 from batchloom.columns.gather import Selection, row_bytes, starts_and_lengths
 from batchloom.columns.ragged import Ragged
 
@@ -51,15 +51,20 @@ def gather_padded(column: Ragged, selection: Selection, padding: Padding, fill: 
     starts, lengths = starts_and_lengths(column, selection.order)
     lengths = padding.kept(lengths)
     widths = round_up(np.maximum.reduceat(lengths, selection.bounds[:-1]), padding.round_to)
-    array = host_view(column.values)
-    if array is None:
+    view = lasting_view(column.values)
+    if view is None:
         assert isinstance(column.values, Tensor)
         return _with_torch(column.values, selection, starts, lengths, widths, padding.left, fill)
-    return map(torch.from_numpy, _with_numpy(array, selection, starts, lengths, widths, padding.left, fill.numpy()))
+    return map(torch.from_numpy, _with_numpy(view, selection, starts, lengths, widths, padding.left, fill.numpy()))
+
+
+def _windows(values: np.ndarray, width: int) -> np.ndarray:
+    # This view runs past the end of the values, but is only read for batches whose windows all lie inside.
+    return as_strided(values, (len(values), width, *values.shape[1:]), values.strides[:1] + values.strides)
 
 
 def _with_numpy(
-    values: np.ndarray,
+    view: Callable[[], np.ndarray],
     selection: Selection,
     starts: np.ndarray,
     lengths: np.ndarray,
@@ -67,7 +72,7 @@ def _with_numpy(
     left: bool,
     fill: np.ndarray,
 ) -> Iterator[np.ndarray]:
-    firsts, widest = selection.bounds[:-1], int(widths.max())
+    values, firsts, widest = view(), selection.bounds[:-1], int(widths.max())
     # `edges` is the place in each row's window where the padding begins or, on the left, ends.
     edges = widths.repeat(np.diff(selection.bounds)) - lengths if left else lengths
     windows_at = starts - edges if left else starts
@@ -76,12 +81,13 @@ def _with_numpy(
         & (np.maximum.reduceat(windows_at, firsts) + np.maximum(widths, 1) <= len(values))
         & (widths * row_bytes(values) < WIDE_ROW_BYTES)
     )
-    # This view runs past the end of the values, but is only read for batches whose windows all lie inside.
-    windows = as_strided(values, (len(values), widest, *values.shape[1:]), values.strides[:1] + values.strides)
+    windows = _windows(values, widest)
     step = np.arange(2 * widest) < widest if left else np.arange(2 * widest) >= widest
     blanks = as_strided(step[widest:], (widest + 1, widest), (-1, 1))  # row `edge` is True at that edge's padding
     plain = values.ndim == 1 and values.dtype.isnative
     for (start, stop), width, quick in zip(selection.spans(), widths.tolist(), windowed.tolist(), strict=True):
+        if view() is not values:
+            values, windows = view(), _windows(view(), widest)
         if not quick:
             yield _row_by_row(values, starts[start:stop], lengths[start:stop], width, left, fill)
             continue

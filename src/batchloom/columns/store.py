@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from batchloom.columns import tree
-from batchloom.columns.arrays import NUMPY_DTYPES, Array, dtype_of
+from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks, dtype_of
 from batchloom.columns.mapped import map_file
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import count_rows
 
 VERSION = 1
 MANIFEST = "columns.json"
-_BLOCK_BYTES = 1 << 24
 
 
 def save_columns(folder: str | os.PathLike[str], data: Any) -> None:
@@ -74,9 +73,7 @@ class _GrowingFile:
         np.lib.format.write_array_header_1_0(self.file, header)
 
     def append(self, array: Array) -> None:
-        step = max(1, _BLOCK_BYTES // max(1, self.dtype.itemsize * int(np.prod(self.shape))))
-        for start in range(0, len(array), step):
-            block = array[start : start + step]
+        for block in blocks(array):
             if isinstance(block, Tensor):
                 block = block.detach().cpu().resolve_conj().resolve_neg()
                 block = block.view(getattr(torch, self.dtype.name)).numpy()

@@ -162,7 +162,9 @@ def balanced_weights(classes: Sequence[Any] | np.ndarray | Tensor) -> np.ndarray
     >>> balanced_weights(["a", "b", "a"]).tolist()
     [0.5, 1.0, 0.5]
     """
-    codes = codes_of(as_keys(classes))
+    if not len(keys := as_keys(classes)):
+        raise ValueError("balanced_weights got no classes. Give one per row.")
+    codes = codes_of(keys)
     return 1 / np.bincount(codes)[codes]
 
 

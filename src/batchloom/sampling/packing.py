@@ -1,15 +1,20 @@
 """Sequence packing: rows laid end to end in packs of one length."""
 
+from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
 import numpy as np
 
-from batchloom._checks import flag, integer
+from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
 from batchloom.sampling.keys import Key, check_key, histogram
 from batchloom.sampling.layout import Layout, shuffle_within, sort_by
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.strategies import Strategy
+from batchloom.sampling.strategies import Strategy, size
+
+MAX_PACK_LENGTH = 2**31 - 1
+# Without a limit, the time would grow with the square of the number of distinct lengths.
+_PAIRS_TRIED = 512
 
 
 class Packing(Strategy):
@@ -23,8 +28,8 @@ class Packing(Strategy):
     def __init__(
         self, pack_length: int, *, batch_size: int = 1, key: Key | None = None, costliest_first: bool = False
     ) -> None:
-        self.pack_length = integer("pack_length", pack_length)
-        self.batch_size = integer("batch_size", batch_size)
+        self.pack_length = size("pack_length", pack_length, MAX_PACK_LENGTH)
+        self.batch_size = size("batch_size", batch_size)
         self.key = check_key(key)
         self.costliest_first = flag("costliest_first", costliest_first)
 
@@ -75,21 +80,22 @@ def _fill_packs(lengths: np.ndarray, counts: np.ndarray, capacity: int) -> tuple
 
     This works on the histogram: it builds one pack from the longest rows, and repeats it while the rows last.
     """
-    left, empty = counts.copy(), int(counts[0]) if lengths[0] == 0 else 0
-    left[0] -= empty
-    places, repeats = [], []
+    stock = dict(zip(lengths.tolist(), counts.tolist(), strict=True))
+    empty, stocked = stock.pop(0, 0), list(stock)
+    taken: list[int] = []
+    repeats: list[int] = []
     sizes: list[int] = []
-    stocked = np.flatnonzero(left)
-    while len(stocked):
-        pack = _one_pack(lengths[stocked], left[stocked], capacity)
-        used, each = stocked[list(pack)], np.array(list(pack.values()))
-        copies = int((left[used] // each).min())
-        left[used] -= copies * each
-        places += used.tolist() * copies
+    while stock:
+        pack = _one_pack(stocked, stock, capacity)
+        copies = min(stock[length] // count for length, count in pack.items())
+        taken += list(pack) * copies
         repeats += list(pack.values()) * copies
         sizes += [sum(pack.values())] * copies
-        stocked = stocked[left[stocked] > 0]
-    filled, slots = np.array(sizes or [0]), np.repeat(np.array(places, dtype=np.int64), repeats)
+        for length, count in pack.items():
+            stock[length] -= copies * count
+            if not stock[length]:
+                del stock[length], stocked[bisect_left(stocked, length)]
+    filled, slots = np.array(sizes or [0]), lengths.searchsorted(taken).repeat(repeats)
     # Empty rows take no room, and are spread over all packs.
     padded = filled + empty // len(filled) + (np.arange(len(filled)) < empty % len(filled))
     spread = np.zeros(len(slots) + empty, dtype=np.int64)
@@ -97,24 +103,22 @@ def _fill_packs(lengths: np.ndarray, counts: np.ndarray, capacity: int) -> tuple
     return spread, padded
 
 
-def _one_pack(lengths: np.ndarray, stock: np.ndarray, room: int) -> dict[int, int]:
-    """Return how many rows of which lengths go into the next pack."""
+def _one_pack(lengths: list[int], stock: dict[int, int], room: int) -> dict[int, int]:
+    """Return how many rows of which lengths go into the next pack. `lengths` lists the keys of `stock`, rising."""
     pack: dict[int, int] = {}
     place = len(lengths) - 1
     while place >= 0:
-        length = int(lengths[place])
-        pack[place] = min(int(stock[place]), room // length)
-        room -= pack[place] * length
-        fits = int(lengths[:place].searchsorted(room, "right")) - 1
-        exact = room == 0 or (fits >= 0 and lengths[fits] == room)
-        if not exact and room < length and sum(pack.values()) > 1:
+        length = lengths[place]
+        pack[length] = min(stock[length], room // length)
+        room -= pack[length] * length
+        if 0 < room < length and room not in stock and sum(pack.values()) > 1:
             # Two shorter rows may fill exactly what one of these leaves open. The middle pair spares the short rows,
             # which are the only ones that can close small gaps later.
-            shorter = lengths[:place]
-            partners = shorter.searchsorted(room + length - shorter).clip(max=place - 1)
-            pairs = np.flatnonzero((shorter + shorter[partners] == room + length) & (np.arange(place) < partners))
-            if len(pairs):
-                pack.update({place: pack[place] - 1, int(partners[pairs[-1]]): 1, int(pairs[-1]): 1})
-                break
-        place = fits
-    return {place: count for place, count in pack.items() if count}
+            gap = room + length
+            middle, shortest = bisect_left(lengths, (gap + 1) // 2), bisect_right(lengths, room)
+            for short in reversed(lengths[max(shortest, middle - _PAIRS_TRIED) : middle]):
+                if gap - short in stock:
+                    pack.update({length: pack[length] - 1, gap - short: 1, short: 1})
+                    return {length: count for length, count in pack.items() if count}
+        place = bisect_right(lengths, room, hi=place) - 1
+    return pack

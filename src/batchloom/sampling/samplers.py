@@ -99,6 +99,11 @@ class BucketSampler(Sampler[list[int]]):
         else:
             keys = _groups(start_pos_data, len(dataset))
         self._layout = strategy._layout(keys)
+        if not self._layout.batches:
+            raise ValueError(
+                f"The plan is empty: no group of the {len(keys)} rows fills a batch of {batch_size}. "
+                "Lower batch_size or turn drop_last off."
+            )
         if never := self._layout.unreachable():
             warnings.warn(
                 f"{never} of {len(keys)} rows can never be drawn: drop_last is on, and their groups hold less than "

@@ -4,13 +4,23 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from batchloom._checks import flag, integer, optional_integer
+from batchloom._checks import flag, integer
 from batchloom._options import Options
 from batchloom._spans import round_up
 from batchloom.sampling.edges import choose_edges
 from batchloom.sampling.keys import Key, check_key, codes_of, histogram
 from batchloom.sampling.layout import Buckets, Layout, sort_by
 from batchloom.sampling.plan import Plan
+
+
+def size(name: str, value: int, limit: int = 2**63 - 1) -> int:
+    if integer(name, value) > limit:
+        raise ValueError(f"{name} must be at most {limit}, but got {value}. Lower it.")
+    return int(value)
+
+
+def _optional_size(name: str, value: int | None) -> int | None:
+    return None if value is None else size(name, value)
 
 
 class Strategy(Options, ABC):
@@ -60,7 +70,7 @@ class StandardBatches(Strategy):
     batch_size: int
 
     def __init__(self, batch_size: int, *, drop_last: bool = False, costliest_first: bool = False) -> None:
-        self.batch_size = integer("batch_size", batch_size)
+        self.batch_size = size("batch_size", batch_size)
         self.drop_last = flag("drop_last", drop_last)
         self.costliest_first = flag("costliest_first", costliest_first)
 
@@ -76,7 +86,7 @@ class KeyBuckets(Strategy):
     def __init__(
         self, batch_size: int, *, key: Key | None = None, drop_last: bool = False, costliest_first: bool = False
     ) -> None:
-        self.batch_size = integer("batch_size", batch_size)
+        self.batch_size = size("batch_size", batch_size)
         self.key = check_key(key)
         self.drop_last = flag("drop_last", drop_last)
         self.costliest_first = flag("costliest_first", costliest_first)
@@ -120,8 +130,8 @@ class LengthBuckets(_ByLength):
         drop_last: bool = False,
         costliest_first: bool = False,
     ) -> None:
-        self.batch_size = integer("batch_size", batch_size)
-        self.num_buckets = optional_integer("num_buckets", num_buckets)
+        self.batch_size = size("batch_size", batch_size)
+        self.num_buckets = _optional_size("num_buckets", num_buckets)
         self.key = check_key(key)
         self.drop_last = flag("drop_last", drop_last)
         self.costliest_first = flag("costliest_first", costliest_first)
@@ -149,10 +159,10 @@ class TokenBudget(_ByLength):
         key: Key | None = None,
         costliest_first: bool = False,
     ) -> None:
-        self.max_tokens = integer("max_tokens", max_tokens)
-        self.batch_size = optional_integer("batch_size", batch_size)
-        self.num_buckets = optional_integer("num_buckets", num_buckets)
-        self.round_to = optional_integer("round_to", round_to)
+        self.max_tokens = size("max_tokens", max_tokens)
+        self.batch_size = _optional_size("batch_size", batch_size)
+        self.num_buckets = _optional_size("num_buckets", num_buckets)
+        self.round_to = _optional_size("round_to", round_to)
         self.key = check_key(key)
         self.costliest_first = flag("costliest_first", costliest_first)
 
