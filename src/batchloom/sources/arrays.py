@@ -13,6 +13,7 @@ from batchloom.sources.fitted import FittedSource
 from batchloom.sources.headers import find_columns
 from batchloom.sources.options import Names, names, one_name, optional_task, target_as_input
 from batchloom.sources.raw import MAX_NUMBER, Column, Rows, kept_rows
+from batchloom.sources.spelling import united
 from batchloom.sources.targets import infer_task
 
 log = logging.getLogger(__name__)
@@ -184,4 +185,4 @@ class _File:
         words = np.char.decode(distinct, "utf-8") if distinct.dtype.kind == "S" else distinct.astype(str)
         if distinct.dtype.kind == "f":
             words[np.isnan(distinct)] = ""
-        return Column(name, values, words.tolist())
+        return united(Column(name, values, words.tolist()), self.path)

@@ -10,7 +10,7 @@ import numpy as np
 from batchloom._spans import offsets_of
 from batchloom.sources.formats import Loaded
 from batchloom.sources.raw import MAX_NUMBER, Column
-from batchloom.sources.spelling import lookalikes
+from batchloom.sources.spelling import united
 from batchloom.sources.sql import any_of, fetch, first_row, literal, matches
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = rf"""{_QUOTED}|[^,\s'"\[\]](?:[^,\[\]]*[^,\s\[\]])?"""
 _LIST = rf"(?s)\[\s*(?:(?:{_ITEM})[,\s]*)*\]"
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{group}'’\pZ]\d{{3}})+(?:[{mark}]\d*)?"  # noqa: RUF001
+_AROUND_DIGITS = "[\\p{Sc}%'\u2019\\pZ]"
 _MISSING = "getvariable('missing')"
 _NO_NUMBER = "('', 'na', 'n/a', '#n/a', '<na>', 'nan', 'null', 'none')"
 
@@ -51,17 +52,12 @@ class Cells:
     def categories(self, name: str, keep_spelling: bool = False) -> Column:
         """With `keep_spelling`, as for names of groups, only an empty cell is missing."""
         cell = self._table.columns[name]
-        column = self._words(name, cell if keep_spelling else self._unless_missing(cell))
-        if pair := lookalikes(column.words or []):
-            log.warning(
-                "The column %r of %s holds both %r and %r. Values count as different if their letter case or their "
-                "way of writing a date differs: if that is not meant, spell them alike.",
-                *(name, self._table.path.name, *pair),
-            )
-        return column
+        return united(self._words(name, cell if keep_spelling else self._unless_missing(cell)), self._table.path)
 
     def text(self, name: str) -> Column:
         cell = self._unless_missing(self._table.columns[name])
+        if self._mostly(f"""{cell}[:2] IN ('["', '[''')""", cell):
+            log.warning("The column %r holds lists, but is read as text, brackets and all. Name it in tokens.", name)
         plain = f"translate(lower({cell}), {literal(_CURLY)}, {literal(_STRAIGHT)})"
         return self._word_lists(name, f"regexp_extract_all({plain}, {literal(_WORD)})")
 
@@ -69,7 +65,7 @@ class Cells:
         cell = self._table.columns[name]
         if self.holds_lists(name):
             return self._word_lists(name, self._items(name, bare=_ITEM))
-        joined = matches(cell, r"[^\s,;|]+([,;|][^\s,;|]+)+")
+        joined = matches(cell, r"[^\s,;|]+([,;|] ?[^\s,;|]+)+")
         if (row := self._first(joined)) is not None and self._mostly(joined, cell):
             raise self._stray(name, row, 'Separate tokens by spaces, or write lists as ["a", "b"].')
         return self._word_lists(name, rf"regexp_extract_all({cell}, '[^\s\pZ]+')")
@@ -97,11 +93,16 @@ class Cells:
         return {name: self._numbers(name, comma) for name in names}
 
     def distinct_numbers(self, name: str) -> np.ndarray:
-        """Return a number for each distinct value of a column, or NaN where that is a word."""
+        """Return a number for each distinct value of a column, or NaN where that is a word.
+
+        An amount such as $1,200.50 or 12% counts as a number, so that it is not quietly taken for a class.
+        """
         cell = self._table.columns[name]
-        number = (
-            rf"coalesce(try_cast(replace(regexp_replace({cell}, '[.,](.*[.,])', '\1'), ',', '.') AS DOUBLE), 'nan')"
-        )
+        bare = f"regexp_replace({cell}, {literal(_AROUND_DIGITS)}, '', 'g')"
+        plain = f"""CASE WHEN {matches(bare, _THOUSANDS.format(group=",", mark="."))} THEN replace({bare}, ',', '')
+            WHEN regexp_matches({bare}, '[.].*[.,]') AND {matches(bare, _THOUSANDS.format(group=".", mark=","))}
+            THEN replace({bare}, '.', '') ELSE {bare} END"""
+        number = f"coalesce(try_cast(replace({plain}, ',', '.') AS DOUBLE), 'nan')"
         return self._fetch(number, f"(SELECT DISTINCT {cell} FROM cells WHERE {cell} NOT IN {_MISSING})")
 
     def holds_lists(self, name: str) -> bool:
@@ -118,7 +119,7 @@ class Cells:
             grouped = matches(cell, _THOUSANDS.format(group=group, mark=mark))
             plain = f"""replace(CASE WHEN {grouped} THEN regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')
                 WHEN NOT contains({cell}, '{group}') THEN {cell} END, ',', '.')"""
-        elif self._table.separator == ";":
+        elif self._table.separator not in (None, ","):
             self._check_thousands_points(name)
         values = self._fetch(self._number(cell, plain))
         if len(bad := np.flatnonzero(np.abs(values) > MAX_NUMBER)):
@@ -160,7 +161,7 @@ class Cells:
         return True
 
     def _check_thousands_points(self, name: str) -> None:
-        """Files with semicolons come from places where 950 and 1.200 may well be whole numbers."""
+        """A file that commas do not separate may come from a place where 950 and 1.200 may well be whole numbers."""
         cell = self._table.columns[name]
         grouped = matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
         small = matches(cell, r"[-+]?\d{1,3}")
@@ -171,7 +172,8 @@ class Cells:
         fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
         if self._first(small) is not None:
             raise self._stray(name, row, fix)
-        log.warning("%s", self._stray(name, row, f"It is read as a decimal point. {fix}"))
+        if self._table.separator == ";":
+            log.warning("%s", self._stray(name, row, f"It is read as a decimal point. {fix}"))
 
     def _items(self, name: str, bare: str) -> str:
         """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""
@@ -181,13 +183,17 @@ class Cells:
         nested = f"list_has_any(json_type({cell}, '$[*]'), ['ARRAY', 'OBJECT'])"
         if (row := self._first(f"CASE WHEN {_is_json_list(cell)} THEN {nested} END")) is not None:
             raise self._stray(name, row, 'Lists cannot be nested. Write a flat one, such as ["a", "b"] or [1, 2].')
+        outside_quotes = f"regexp_replace({cell}, {literal(_QUOTED)}, 'x', 'g')"
+        cut = rf"CASE WHEN contains({cell}, '...') THEN regexp_matches({outside_quotes}, '[^,]\s[.]{{3}}\s') END"
+        if (row := self._first(cut)) is not None:
+            raise self._stray(name, row, "It was cut short with '...', as numpy prints long arrays. Save whole lists.")
         unquoted = (
             r"""CASE WHEN x[1] IN ('"', '''') THEN regexp_replace(x[2:-2], '\\([\\"''])', '\1', 'g') ELSE x END"""
         )
-        spaced_numbers = matches(cell, r"\[[\d\s]*\]")
+        spaced_numbers = matches(cell, r"\[[-\d\s]*\]")
         return rf"""CASE WHEN {cell} IN {_MISSING} THEN []
             WHEN {_is_json_list(cell)} THEN json_extract_string({cell}, '$[*]')
-            WHEN {spaced_numbers} THEN regexp_extract_all({cell}, '\d+')
+            WHEN {spaced_numbers} THEN regexp_extract_all({cell}, '[-\d]+')
             ELSE list_transform(regexp_extract_all({cell}, {literal(bare)}), lambda x: {unquoted}) END"""
 
     def _unnest(self, lists: str) -> np.ndarray:

@@ -5,7 +5,7 @@ start with # for comments, and says nothing of what it skipped.
 """
 
 import csv
-import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,12 +44,17 @@ class Delimited:
                     yield first, done, cells
 
     def body(self) -> Path:
-        """Copy the lines below the header. DuckDB's own `skip` miscounts where a title or a name holds a line break."""
-        body = self.text.with_suffix(".body")
+        """Copy the lines below the header, with each row of bare separators brought to the header's width.
+
+        DuckDB's own `skip` miscounts where a title or a name holds a line break.
+        """
+        body, separator = self.text.with_suffix(".body"), self.separator.encode()
+        padding, empty_row = separator + b" \t\n", separator * (len(self.header) - 1) + b"\n"
+        in_quotes = False
         with self.text.open("rb") as source, body.open("wb") as copy:
-            for _ in range(self.skip):
-                source.readline()
-            shutil.copyfileobj(source, copy)
+            for line in islice(source, self.skip, None):
+                copy.write(line if line.strip(padding) or line == b"\n" or in_quotes else empty_row)
+                in_quotes ^= self.quoted and line.count(b'"') % 2 == 1
         return body
 
     def place(self, row: int) -> str:
@@ -62,9 +67,9 @@ class Delimited:
         width, last = len(self.header), self.skip
         try:
             for first, last, cells in self.records(strict=True):  # noqa: B007
-                if len(cells) < width or any(cells[width:]):
+                if len(cells) != width and any(map(str.strip, cells)):
                     return (
-                        f"Line {first} has {len(cells)} cell(s), but the header in line {self.skip} has {width}: "
+                        f"Line {first} has {len(cells)} cell(s), but the table from line {self.skip} on has {width}: "
                         f"{self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes around any "
                         f"value that holds {self.separator!r}, such as a number with a decimal comma."
                     )
@@ -95,8 +100,14 @@ def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool
             width = len(cells) if 2 * filled >= len(cells) else filled
             score = (len(names.intersection(map(loosely, cells))), min(width, usual))
             if score > best_score:
-                below = top[number + 1][2] if number + 1 < len(top) else cells
-                while len(cells) > len(below) and not cells[-1]:
-                    cells = cells[:-1]
-                best, best_score = Delimited(text, separator, quoted, tuple(cells), last), score
+                header = _as_wide_as(cells, [row for _, _, row in top[number + 1 :] if any(row)])
+                best, best_score = Delimited(text, separator, quoted, tuple(header), last), score
     return best
+
+
+def _as_wide_as(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Allow for separators that end the header and not the rows, or the rows and not the header."""
+    width = Counter(map(len, rows or [header])).most_common(1)[0][0]
+    if any(header[width:]) or any(any(row[len(header) :]) for row in rows if len(row) == width):
+        return header
+    return (header + [""] * width)[:width]

@@ -23,6 +23,7 @@ _SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 
 MAX_CSV_ROW, MAX_JSON_RECORD = 2_000_000, 16_000_000  # bytes
+_SPACES = " \t\r\n\xa0\u200b\u3000\ufeff"
 
 
 @dataclass(frozen=True)
@@ -83,15 +84,15 @@ def _unzip(path: Path, plain: Path) -> Path:
 
 def _decode(path: Path, zipped: bool, encoding: str, plain: Path, limit: int | None) -> Path:
     """Copy a text file as UTF-8 with plain line ends and really empty blank lines, which is what DuckDB parses."""
-    codec = "utf-8-sig" if encoding == "utf-8" else encoding
     try:
         with (
-            gzip.open(path, "rt", encoding=codec) if zipped else path.open(encoding=codec) as source,
+            gzip.open(path, "rt", encoding=encoding) if zipped else path.open(encoding=encoding) as source,
             plain.open("w", encoding="utf-8", newline="") as copy,
         ):
             for number, line in enumerate(iter(partial(source.readline, limit or -1), ""), 1):
                 if len(line) == limit:
                     raise ValueError(f"Line {number} of {path} passes the limit of {limit:,} bytes. Shorten it.")
+                line = line.removeprefix("\ufeff")  # Files that were joined end to end each bring a byte-order mark.
                 copy.write(line if line.strip(" \n") else "\n")
     except UnicodeError:
         raise ValueError(
@@ -104,7 +105,7 @@ def _store(db: Database, wanted: Sequence[str], values: Sequence[str], rows: str
     """Make the table `cells` from SQL for each wanted column's value and for the rows."""
     columns = {value: f"c{number}" for number, value in enumerate(values)}
     cleaned = ", ".join(f"coalesce(trim(nfc_normalize({value}), $spaces), '') AS {c}" for value, c in columns.items())
-    db.execute(f"CREATE TABLE cells AS SELECT {cleaned} FROM {rows}", {**parameters, "spaces": " \t\r\n\xa0"})
+    db.execute(f"CREATE TABLE cells AS SELECT {cleaned} FROM {rows}", {**parameters, "spaces": _SPACES})
     return {name: columns[value] for name, value in zip(wanted, values, strict=True)}
 
 
@@ -115,11 +116,15 @@ def _literally(path: Path) -> str:
 def _load_parquet(db: Database, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
     rows, parameters = "read_parquet($file, hive_partitioning = false)", {"file": _literally(file)}
     header = db.execute(f"DESCRIBE SELECT * FROM {rows}", parameters).fetchall()
-    values = [
-        f"to_json(#{place + 1}::VARCHAR[])::VARCHAR" if header[place][1].endswith("]") else f"#{place + 1}::VARCHAR"
-        for place in find_columns(path, wanted, [column[0] for column in header])
-    ]
+    found = find_columns(path, wanted, [column[0] for column in header])
+    values = [_as_text(f"#{place + 1}", header[place][1]) for place in found]
     return Loaded(db, path, _store(db, wanted, values, rows, parameters), lambda row: f"row {row + 1}")
+
+
+def _as_text(value: str, kind: str) -> str:
+    if kind.count("[") > 1 or kind.startswith(("STRUCT", "MAP")):
+        return f"to_json({value})::VARCHAR"
+    return f"to_json({value}::VARCHAR[])::VARCHAR" if kind.endswith("]") else f"{value}::VARCHAR"
 
 
 def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], lines: bool) -> Loaded:
@@ -137,21 +142,21 @@ def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], line
     file = {"file": _literally(text)}
     if (row := first_row(db, "json IS NULL OR NOT starts_with(json, '{')", rows, file)) is not None:
         raise ValueError(
-            f"In {path}, {place(row)} is not a JSON object. Write one whole object a line, such as "
+            f"In {path}, {place(row)} is not a valid JSON object. Write one whole object a line, such as "
             '{"size": 1, "kind": "a"}. A file that holds one array of objects must be named .json.'
         )
     header = sorted(fetch(db, "DISTINCT unnest(json_keys(json))", rows, file))
     if not header:
         raise _empty(path)
     found = [header[position] for position in find_columns(path, wanted, header)]
-    for key in found:
-        for other in (other for other in header if other != key and loosely(other) == loosely(key)):
-            instead = "json_exists(json, $other) AND NOT json_exists(json, $key)"
-            if (
-                row := first_row(db, instead, rows, file | {"key": _pointer(key), "other": _pointer(other)})
-            ) is not None:
+    numbers, alike = {key: number for number, key in enumerate(found, 1)}, {loosely(key): key for key in found}
+    instead = "json_exists(json, $other) AND NOT json_exists(json, $key)"
+    for other in header:
+        if other not in numbers and (key := alike.get(loosely(other))):
+            row = first_row(db, instead, rows, file | {"key": _pointer(key), "other": _pointer(other)})
+            if row is not None:
                 raise ValueError(f"In {path}, {place(row)} has {other!r} where others have {key!r}. Spell them alike.")
-    values = [f"picked[{found.index(key) + 1}]" for key in found]
+    values = [f"picked[{numbers[key]}]" for key in found]
     rows = f"(SELECT json_extract_string(json, $keys) AS picked FROM {rows})"
     return Loaded(db, path, _store(db, wanted, values, rows, file | {"keys": list(map(_pointer, found))}), place)
 
@@ -171,13 +176,15 @@ def _load_delimited(
     rows = f"""read_csv(
         $file, auto_detect = false, header = false, hive_partitioning = false, new_line = '\\n',
         delim = $separator, quote = $quote, escape = $quote, columns = $columns, allow_quoted_nulls = false,
-        max_line_size = {MAX_CSV_ROW}
+        nullstr = $null, max_line_size = {MAX_CSV_ROW}
     )"""
     parameters = {
         "file": _literally(layout.body()),
         "separator": layout.separator,
         "quote": '"' if layout.quoted else "",
         "columns": dict.fromkeys(every, "VARCHAR"),
+        # DuckDB overlooks surplus cells that are null, and with them a row that a stray separator has shifted.
+        "null": "" if len(every) == 1 else "\n",
     }
     # Only in a file of one column does DuckDB take a blank line for a row.
     filled = f"{rows} WHERE f0 IS NOT NULL" if len(every) == 1 else rows
@@ -197,8 +204,9 @@ def _load_delimited(
                 "Set quoted=false if quotes are ordinary text in this file, or quoted=true if this is one cell."
             )
     if len(set(found)) > 1:
-        header = {columns[name]: layout.header[place].strip() for name, place in zip(wanted, found, strict=True)}
-        row = first_row(db, f"[{', '.join(header)}] = $names", "cells", {"names": list(header.values())})
-        if row is not None:
+        cells = [f"lower({cell})" for cell in dict.fromkeys(columns.values())]
+        repeated = f"CASE WHEN {cells[0]} IN $names THEN list_sort([{', '.join(cells)}]) = $names END"
+        names = sorted(layout.header[place].strip().lower() for place in set(found))
+        if (row := first_row(db, repeated, "cells", {"names": names})) is not None:
             raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
     return Loaded(db, path, columns, layout.place, layout.separator)

@@ -25,7 +25,7 @@ def fit(rows: Rows, min_count: int) -> dict[str, Any]:
         if columns[0].words is None:
             fitted = _fit_numbers(columns)
         else:
-            fitted = {"words": [_fit_words(column, 1 if name == "categorical" else min_count) for column in columns]}
+            fitted = {"words": [_fit_input(column, 1 if name == "categorical" else min_count) for column in columns]}
         inputs[name] = {"ragged": columns[0].offsets is not None, **fitted}
     assert rows.target is not None
     target = _fit_numbers([rows.target]) if rows.target.words is None else {"words": _fit_labels(rows.target)}
@@ -115,6 +115,16 @@ def _fit_words(column: Column, min_count: int) -> list[str]:
     return [word for key, word in spellings.items() if totals[key] >= min_count]
 
 
+def _fit_input(column: Column, min_count: int) -> list[str]:
+    words = _fit_words(column, min_count)
+    if not any(words):
+        log.warning(
+            "No value of %r occurs %d time(s) or more in the training rows, so the column tells a model nothing.",
+            *(column.name, min_count),
+        )
+    return words
+
+
 def _fit_labels(target: Column) -> list[str]:
     # Whole numbers go by value, so that the classes 0 to 11 keep their numbers.
     labels = sorted(
@@ -135,7 +145,8 @@ def _ids(column: Column, words: list[str], first: int, unseen: int, split: str) 
     known = {canonical(word): number for number, word in enumerate(words, first)}
     alike: dict[str, int] = {}
     for key, number in known.items():
-        alike[loose] = unseen if (loose := loosely(key)) in alike else number
+        loose = loosely(key)
+        alike[loose] = unseen if loose in alike else number
     numbers = [known[key] if key in known else alike.get(loosely(key), unseen) for key in map(canonical, column.words)]
     ids = np.array(numbers, dtype=np.int64)[column.values]
     if count := int((ids == unseen).sum()):

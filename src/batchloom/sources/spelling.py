@@ -1,8 +1,17 @@
 """Which spellings of a name or a value are the same, and which only look it."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from batchloom.sources.raw import Column
+
+log = logging.getLogger(__name__)
 
 WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
 _DATE_SPELLINGS = re.compile(
@@ -24,12 +33,25 @@ def loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
-    """Return two words that differ only in letter case or spacing, or two dates that are written in different ways."""
+def united(column: Column, path: Path) -> Column:
+    """Give the rows of a column of categories one spelling of each value, and warn of values that only look the same."""
+    assert column.words is not None
+    if pair := _lookalikes(column.words):
+        log.warning(
+            "The column %r of %s holds both %r and %r, which count as different values. If they are one, give them the "
+            "same letter case, punctuation and way of writing a date.",
+            *(column.name, path.name, *pair),
+        )
+    first: dict[str, int] = {}
+    numbers = [first.setdefault(canonical(word), number) for number, word in enumerate(column.words)]
+    return replace(column, values=np.array(numbers, dtype=np.int32)[column.values])
+
+
+def _lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
     seen: dict[str, str] = {}
     dates: dict[int | None, str] = {}
     for word in words:
-        other = seen.setdefault(loosely(word), word)
+        other = seen.setdefault(loosely(word).strip("\"'").rstrip(".") or word, word)
         if other != word and canonical(other) != canonical(word):
             return other, word
         if date := _DATE_SPELLINGS.fullmatch(word):
