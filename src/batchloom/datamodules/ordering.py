@@ -1,0 +1,80 @@
+"""Per-batch predictions, put back into the order of the rows."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom.columns import tree
+from batchloom.datamodules.ranks import from_all_ranks
+from batchloom.loaders.base import Loader
+
+
+def in_order(predictions: Any, loader: Loader) -> Any:
+    sampler = loader.sampler
+    plan, shares = sampler.plan(0), {sampler.rank: predictions}
+    if sampler.world_size > 1:  # before any check, so that no rank is left waiting
+        shares = dict(from_all_ranks((sampler.rank, predictions)))
+    batches: list[Any] = [None] * len(plan)
+    for rank, share in shares.items():
+        expected = len(range(rank, len(plan), sampler.world_size))
+        if not isinstance(share, list | tuple) or len(share) != expected:
+            given = f"{len(share)} predictions" if isinstance(share, list | tuple) else f"a {type(share).__name__}"
+            raise ValueError(
+                f"in_order got {given} for {expected} batches. Give it all that trainer.predict returned, without "
+                "limit_predict_batches. Under ddp_spawn, call it in a BasePredictionWriter's write_on_epoch_end."
+            )
+        batches[rank :: sampler.world_size] = share
+
+    rows, places = np.unique(plan.order, return_index=True)
+    if len(rows) < len(loader.dataset):
+        raise ValueError(f"The batch sampler yields {len(rows)} of {len(loader.dataset)} rows. Make it yield them all.")
+    sizes = plan.sizes.tolist()
+    return tree.fold_many(
+        batches,
+        lambda items, path: _ordered(items, sizes, places, _name(path)),
+        lambda items: tree.fields(items[0]) is None or _lists_rows(items, sizes),
+    )
+
+
+def _name(path: tree.Path) -> str:
+    return tree.name(path).replace("data", "prediction", 1)
+
+
+def _lists_rows(items: Sequence[Any], sizes: list[int]) -> bool:
+    """Tell a list with an entry for each row from a container of fields."""
+    if type(items[0]) not in (list, tuple):
+        return False
+    entries = list(chain.from_iterable(items))
+    if all(isinstance(entry, str | bytes | int | float | np.generic) for entry in entries):
+        return True
+    if type(items[0]) is tuple or [len(item) for item in items] != sizes:
+        return False
+    if len(set(sizes)) == 1 and all(tuple(getattr(entry, "shape", ()))[:1] == (sizes[0],) for entry in entries):
+        raise ValueError(
+            f"A prediction is a list of {sizes[0]} tensors of length {sizes[0]}, which could be its rows or its fields. "
+            "Return fields as a tuple or dict, and rows as one tensor."
+        )
+    return True
+
+
+def _ordered(items: Sequence[Any], sizes: list[int], places: np.ndarray, where: str) -> Any:
+    if all(item is None for item in items):
+        return None
+    items = [item.unbind() if isinstance(item, Tensor) and item.is_nested else item for item in items]
+    for item, size in zip(items, sizes, strict=True):
+        shape = (len(item),) if isinstance(item, list | tuple) else tuple(getattr(item, "shape", ()))
+        if shape[:1] != (size,):
+            raise ValueError(
+                f"{where} is a {type(item).__name__} of shape {list(shape)} in a batch of {size} rows. "
+                "Make predict_step return one entry per row: along a tensor's first axis, or in a list."
+            )
+    if isinstance(items[0], Tensor | np.ndarray) and len({item.shape[1:] for item in items}) == 1:
+        if isinstance(items[0], np.ndarray):
+            return np.concatenate(items)[places]
+        return torch.cat([item.cpu() for item in items])[torch.from_numpy(places)]
+    entries = list(chain.from_iterable(items))
+    return [entries[place] for place in places.tolist()]
