@@ -41,7 +41,11 @@ def save_columns(folder: str | os.PathLike[str], data: Any) -> None:
 
 
 def load_columns(folder: str | os.PathLike[str]) -> Any:
-    """Open a store as read-only, memory-mapped arrays and `Ragged` columns. Only the offsets are read."""
+    """Open a store as read-only, memory-mapped arrays and `Ragged` columns. Only the offsets are read.
+
+    A dtype that numpy lacks, such as bfloat16, comes as a mapped tensor. Unlike the arrays, a spawned process gets a
+    copy of it.
+    """
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(
@@ -54,7 +58,7 @@ def load_columns(folder: str | os.PathLike[str]) -> Any:
         data = _open(folder, manifest["columns"], ())
         if count_rows(data) != manifest["rows"]:
             raise ValueError(f"it should have {manifest['rows']} rows, but has {count_rows(data)}")
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, RecursionError) as error:
         raise ValueError(f"The column store {folder} cannot be opened: {error}.") from error
     return data
 
@@ -83,7 +87,7 @@ class _GrowingFile:
 
 def _stored_dtype(dtype: torch.dtype) -> np.dtype:
     """numpy has no bfloat16 or 8-bit floats: their bits are stored as integers."""
-    return NUMPY_DTYPES.get(dtype, np.dtype(f"int{8 * dtype.itemsize}"))
+    return NUMPY_DTYPES[dtype] if dtype in NUMPY_DTYPES else np.dtype(f"int{8 * dtype.itemsize}")
 
 
 def _describe(piece: Any) -> Any:

@@ -34,7 +34,7 @@ class Driver(Protocol):
 
 
 class Loader(ABC):
-    # Not a DataLoader, which Lightning would rebuild under DDP. It looks for `sampler` and `batch_sampler` all the same.
+    # Not a DataLoader, which Lightning would rebuild under DDP. It still looks for `sampler` and `batch_sampler`.
     batch_sampler = None
     _driver: Driver | None = None
     _keys_are_free = False  # whether finding the default keys reads no row
@@ -181,9 +181,10 @@ class Loader(ABC):
         if not changes and order != self._order_hash(state["epoch"]):
             changes = [("the order of batches", order, self._order_hash(state["epoch"]))]
         if changes:
+            listed = "; ".join(f"{name} was {old}, is {new}" for name, old, new in changes)
             raise ValueError(
-                f"Cannot resume after batch {state['done']} of {state['batches']} in epoch {state['epoch']}, because the "
-                f"data or its options changed: {'; '.join(f'{name} was {old}, is {new}' for name, old, new in changes)}. "
+                f"Cannot resume after batch {state['done']} of {state['batches']} in epoch {state['epoch']}, "
+                f"because the data or its options changed: {listed}. "
                 "Undo the change, resume from a checkpoint taken at the end of an epoch, or load the weights alone "
                 "and start a new run."
             )

@@ -1,0 +1,153 @@
+import json
+import pickle
+import tracemalloc
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from columns.plain import DTYPES, HOLDERS, assert_own_tensors, assert_same, numbers, ragged, sequences
+
+from batchloom import LengthBuckets, Ragged, TensorLoader, iter_batches, load_columns, save_columns
+
+
+@pytest.fixture
+def store(tmp_path):
+    save_columns(tmp_path / "store", {"x": numbers(4, 2), "tokens": ragged(numbers(6), [1, 0, 2, 3])})
+    return tmp_path / "store"
+
+
+def assert_same_rows(got, want):
+    assert_same(list(iter_batches(got, 2)), list(iter_batches(want, 2)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_dtype_comes_back(tmp_path, dtype):
+    data = {"x": numbers(3, dtype=dtype), 7: [(ragged(numbers(4, 2, dtype=dtype), [3, 0, 1]),)]}
+    save_columns(tmp_path / "store", data)
+    assert_same_rows(load_columns(tmp_path / "store"), data)
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_every_memory_layout_comes_back(tmp_path, hold):
+    save_columns(tmp_path, hold(numbers(5, 3)))
+    assert_same_rows(load_columns(tmp_path), numbers(5, 3))
+
+
+def test_columns_without_values_come_back(tmp_path):
+    data = torch.zeros(2, 0), Ragged(torch.zeros(0), [0, 0, 0]), Ragged(torch.zeros(0).bfloat16(), [0, 0, 0])
+    save_columns(tmp_path, data)
+    assert_same_rows(load_columns(tmp_path), data)
+
+
+def test_a_named_tuple_comes_back_as_a_dict(tmp_path):
+    save_columns(tmp_path, namedtuple("Pair", "y x")(numbers(3), numbers(3, 2)))
+    assert_same_rows(load_columns(tmp_path), {"y": numbers(3), "x": numbers(3, 2)})
+
+
+def test_pieces_are_stored_one_after_another(tmp_path):
+    tokens, y = Ragged.from_sequences(sequences([0, 0, 3, 1, 0, 2, 5])), torch.arange(7)
+    save_columns(tmp_path, ((tokens[start : start + 2], y[start : start + 2]) for start in range(0, 7, 2)))
+    assert_same_rows(load_columns(tmp_path), (tokens, y))
+
+
+def test_a_store_is_versioned_plain_npy_files(store):
+    assert json.loads((store / "columns.json").read_text())["version"] == 1
+    assert {np.load(file, allow_pickle=False).shape for file in store.glob("*.npy")} == {(4, 2), (6,), (5,)}
+
+
+def test_a_write_that_fails_leaves_nothing(tmp_path):
+    def pieces():
+        yield numbers(3)
+        assert not (tmp_path / "store").exists()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        save_columns(tmp_path / "store", pieces())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        ([], "no pieces"),
+        ([{"x": numbers(2)}, {"x": numbers(2).double()}], r"Piece 1.*float64.*float32"),
+        ([{"x": numbers(2, 3)}, {"x": numbers(2, 4)}], "Piece 1"),
+        ([{"x": numbers(2)}, {"y": numbers(2)}], "Piece 1"),
+        ([{(1, 2): numbers(2)}], r"\(1, 2\). Rename"),
+    ],
+)
+def test_bad_pieces_are_refused(tmp_path, pieces, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        save_columns(tmp_path / "store", iter(pieces))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_store_is_never_overwritten(store):
+    with pytest.raises(FileExistsError, match="another folder"):
+        save_columns(store, numbers(2))
+    assert len(load_columns(store)["x"]) == 4
+
+
+def test_a_folder_that_is_no_store_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="save_columns"):
+        load_columns(tmp_path)
+
+
+def edit_manifest(store, **changes):
+    manifest = store / "columns.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), **changes}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda store: edit_manifest(store, version=2), "version is 2.*Upgrade"),
+        (lambda store: edit_manifest(store, rows=9), "9 rows, but has 4"),
+        (lambda store: (store / "columns.json").write_text("{"), ""),
+        (lambda store: (store / "0.npy").unlink(), "0.npy"),
+        (lambda store: (store / "0.npy").write_bytes((store / "0.npy").read_bytes()[:-4]), ""),
+        (lambda store: np.save(store / "0.npy", np.zeros((4, 2), np.int8)), "0.npy.*dtype"),
+        (lambda store: np.save(store / "0.npy", np.array([{}] * 4)), "objects"),
+        (lambda store: (store / "0.npy").write_bytes(pickle.dumps(np.zeros((4, 2), np.float32))), "pickle"),
+        (lambda store: np.save(store / "1.offsets.npy", np.array([0, 1, 2, 3, 99])), "offsets"),
+    ],
+)
+def test_a_damaged_store_is_refused(store, damage, message):
+    damage(store)
+    with pytest.raises(ValueError, match=f"cannot be opened.*{message}"):
+        load_columns(store)
+
+
+def test_batches_of_a_store_can_be_edited(store):
+    data = load_columns(store)
+    assert not data["x"].flags.writeable
+    assert_own_tensors(lambda: iter_batches(data, 2))
+
+
+def test_opening_and_an_epoch_copy_no_values(tmp_path):
+    piece = ragged(np.ones(500_000, np.int64), [400, 600] * 500)
+    save_columns(tmp_path, iter([piece] * 4))
+    tracemalloc.start()
+    try:
+        loader = TensorLoader(load_columns(tmp_path), LengthBuckets(16), shuffle=True)
+        total = sum(int(batch.sum()) for batch in loader)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert total == 2_000_000
+    assert peak < 8 * total / 10
+
+
+def test_another_process_gets_the_place_in_the_file_and_not_the_values(tmp_path):
+    save_columns(tmp_path, (numbers(100, 200), ragged(numbers(20_000), [200] * 100)))
+    dense, rows = load_columns(tmp_path)
+    for data in ((dense, rows), (dense[10:20], rows[10:20]), dense[::3, 5:]):
+        sent = pickle.dumps(data)
+        assert len(sent) < 3000
+        assert_same_rows(pickle.loads(sent), data)
+
+
+def test_a_result_computed_from_a_store_pickles_its_own_values(store):
+    doubled = load_columns(store)["x"] * 2
+    assert pickle.loads(pickle.dumps(doubled)).tolist() == (numbers(4, 2) * 2).tolist()
