@@ -94,6 +94,13 @@ def test_parquet_equals_csv(write, result, clean):
     assert result("it's [a]*.parquet") == result("zipped.parquet.gz") == clean
 
 
+def test_parquet_strings_stored_as_bytes_are_text(write, result, clean):
+    table = duckdb.read_csv(str(write(CLEAN)))
+    table.select("size, shade, encode(kind) AS kind, '\\xFF'::BLOB AS photo").write_parquet("ascii.parquet")
+    table.select("size, encode(shade) AS shade, kind").write_parquet("accents.parquet")
+    assert result("ascii.parquet") == result("accents.parquet") == clean
+
+
 def test_a_folder_named_like_a_partition_changes_no_column(write, result, clean):
     Path("kind=bird").mkdir()
     duckdb.read_csv(str(write(CLEAN))).write_parquet("kind=bird/my.parquet")
@@ -114,6 +121,10 @@ def test_quotes_in_names_and_values_stay_text(write, plain, suffix):
 def test_cells_keep_their_separators_line_breaks_and_hash_signs(uncut, labels):
     source = uncut('kind,size\n#1,1\n"a,""b""",2\n"c\r\n,\r\nd",3\n5" nail,4\n', numeric="size")
     assert labels(source) == ["#1", 'a,"b"', "c\n,\nd", '5" nail']
+
+
+def test_an_inch_mark_opens_no_quote(uncut, labels):
+    assert labels(uncut('size,kind\n1,5" nail\n,,,\n2,"a\n,,,\nb"\n', numeric="size")) == ['5" nail', "a\n,,,\nb"]
 
 
 def test_stray_quotes_do_not_swallow_rows_of_a_tsv(uncut, labels):

@@ -1,6 +1,7 @@
 """What each column role and each task makes of its cells."""
 
 import json
+import re
 
 import duckdb
 import pytest
@@ -9,8 +10,8 @@ import torch
 from batchloom import TableSource
 
 
-def column(cells, separator=";"):
-    return f"x{separator}kind\n" + "".join(f"{cell}{separator}{'ab'[n % 2]}\n" for n, cell in enumerate(cells))
+def column(cells):
+    return "x;kind\n" + "".join(f"{cell};{'ab'[n % 2]}\n" for n, cell in enumerate(cells))
 
 
 def test_numbers_are_standardised_and_gaps_are_flagged(uncut, plain):
@@ -68,6 +69,18 @@ def test_categories_that_look_alike_are_named(uncut, caplog, pair):
     assert any("count as different" in line and all(repr(word) in line for word in pair) for line in caplog.messages)
 
 
+def test_ids_that_a_spreadsheet_rounded_are_named(uncut, caplog):
+    uncut("id,x,kind\n1.23457E+15,1,a\n7,2,b\n", numeric="x", group_by="id").splits()
+    assert "'id' of my.csv holds '1.23457E+15', which is how a spreadsheet rounds" in caplog.text
+
+
+@pytest.mark.parametrize("role", ["text", "categorical"])
+@pytest.mark.parametrize(("cell", "named"), [({"en": "a"}, True), (["a"], True), ([1, 2], True), ("[1] a [2]", False)])
+def test_lists_and_objects_in_a_plain_column_are_named(uncut, caplog, role, cell, named):
+    uncut(json.dumps({"x": cell, "kind": "a"}), "my.jsonl", **{role: "x"}).splits()
+    assert ("'x' holds lists or objects" in caplog.text) == named
+
+
 def test_text_is_lowered_and_split_and_its_rare_words_are_unseen(uncut, plain):
     source = uncut(column(["It's hot!", "it\u2019s  HOT today", "", "猫猫"]), text="x")
     assert plain(source)["train"]["x"] == [[2, 3, 4, 5, 1], [2, 3, 4, 5, 1], [], [6, 6]]
@@ -76,7 +89,7 @@ def test_text_is_lowered_and_split_and_its_rare_words_are_unseen(uncut, plain):
 @pytest.mark.parametrize(
     "cells", [["A a. A", "", "b"], ['["A", "a.", "A"]', "[]", '["b"]'], ["['A' 'a.' 'A']", "", "[b]"]]
 )
-def test_tokens_are_taken_as_they_are(uncut, plain, cells):
+def test_tokens_keep_their_letter_case_and_punctuation(uncut, plain, cells):
     assert plain(uncut(column(cells), tokens="x", min_count=1))["train"]["x"] == [[2, 3, 2], [], [4]]
 
 
@@ -163,6 +176,12 @@ def test_the_schema_turns_a_regression_target_back_into_its_units(uncut, plain):
     source = uncut("x,kind\n1,10\n2,\n3,30\n", numeric="x", task="regression")
     assert plain(source)["train"]["target"] == [-1, 1]
     assert (source.schema().target_mean, source.schema().target_scale) == (20, 10)
+
+
+@pytest.mark.parametrize(("above", "below", "lines"), [("", "", []), ("9,7.5\n", "", ["2"]), ("", "9,7.5\n,\n", ["5"])])
+def test_a_row_of_totals_is_named(uncut, caplog, above, below, lines):
+    uncut(f"x,kind\n{above}1,1.5\n3,2\n5,4\n{below}", numeric="x").splits()
+    assert re.findall(r"'kind' in line (\d) .* row of totals", caplog.text) == lines
 
 
 def test_tags_line_up_with_their_tokens(uncut, plain):

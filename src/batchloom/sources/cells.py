@@ -22,6 +22,7 @@ _CURLY, _STRAIGHT = "\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = rf"""{_QUOTED}|[^,\s'"\[\]](?:[^,\[\]]*[^,\s\[\]])?"""
 _LIST = rf"(?s)\[\s*(?:(?:{_ITEM})[,\s]*)*\]"
+_NESTED = r"""(?s)[\[{]\s*(['"{]|[-.\d]+[,\s]).*[\]}]"""
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{group}'’\pZ]\d{{3}})+(?:[{mark}]\d*)?"  # noqa: RUF001
 _AROUND_DIGITS = "[\\p{Sc}%'\u2019\\pZ]"
 _MISSING = "getvariable('missing')"
@@ -52,12 +53,12 @@ class Cells:
     def categories(self, name: str, keep_spelling: bool = False) -> Column:
         """With `keep_spelling`, as for names of groups, only an empty cell is missing."""
         cell = self._table.columns[name]
+        self._warn_if_nested(name)
         return united(self._words(name, cell if keep_spelling else self._unless_missing(cell)), self._table.path)
 
     def text(self, name: str) -> Column:
         cell = self._unless_missing(self._table.columns[name])
-        if self._mostly(f"""{cell}[:2] IN ('["', '[''')""", cell):
-            log.warning("The column %r holds lists, but is read as text, brackets and all. Name it in tokens.", name)
+        self._warn_if_nested(name)
         plain = f"translate(lower({cell}), {literal(_CURLY)}, {literal(_STRAIGHT)})"
         return self._word_lists(name, f"regexp_extract_all({plain}, {literal(_WORD)})")
 
@@ -109,6 +110,15 @@ class Cells:
         """Decide for the whole column, since a sentence may stand in brackets, and a list may be cut short."""
         cell = self._table.columns[name]
         return self._mostly(_is_list(cell), cell)
+
+    def _warn_if_nested(self, name: str) -> None:
+        cell = self._table.columns[name]
+        if self._mostly(matches(cell, _NESTED), cell):
+            log.warning(
+                "The column %r holds lists or objects, but each is read as plain text, brackets and all. Name a column "
+                "of lists in tokens or number_lists, and give each field of an object a column of its own.",
+                name,
+            )
 
     def _numbers(self, name: str, comma: bool) -> Column:
         cell = plain = self._table.columns[name]

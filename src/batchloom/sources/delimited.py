@@ -5,6 +5,7 @@ start with # for comments, and says nothing of what it skipped.
 """
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -50,11 +51,12 @@ class Delimited:
         """
         body, separator = self.text.with_suffix(".body"), self.separator.encode()
         padding, empty_row = separator + b" \t\n", separator * (len(self.header) - 1) + b"\n"
-        in_quotes = False
+        opening_quote, in_quotes = re.compile(b'(^|%b) ?"' % re.escape(separator)), False
         with self.text.open("rb") as source, body.open("wb") as copy:
             for line in islice(source, self.skip, None):
                 copy.write(line if line.strip(padding) or line == b"\n" or in_quotes else empty_row)
-                in_quotes ^= self.quoted and line.count(b'"') % 2 == 1
+                if self.quoted and line.count(b'"') % 2:
+                    in_quotes = not in_quotes and opening_quote.search(line) is not None
         return body
 
     def place(self, row: int) -> str:

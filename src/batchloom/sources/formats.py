@@ -114,7 +114,8 @@ def _literally(path: Path) -> str:
 
 
 def _load_parquet(db: Database, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
-    rows, parameters = "read_parquet($file, hive_partitioning = false)", {"file": _literally(file)}
+    rows = "read_parquet($file, hive_partitioning = false, binary_as_string = true)"
+    parameters = {"file": _literally(file)}
     header = db.execute(f"DESCRIBE SELECT * FROM {rows}", parameters).fetchall()
     found = find_columns(path, wanted, [column[0] for column in header])
     values = [_as_text(f"#{place + 1}", header[place][1]) for place in found]

@@ -14,6 +14,7 @@ from batchloom.sources.raw import Column
 log = logging.getLogger(__name__)
 
 WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0+)?")
+_ROUNDED_ID = re.compile(r"[1-9][.,]\d{1,5}E\+[12]\d")
 _DATE_SPELLINGS = re.compile(
     r"(\d{4}-\d\d-\d\d)|(\d{4}-\d\d-\d\d[ T]00:00\S*)|(\d{4}/\d\d?/\d\d?)"
     r"|(\d\d?/\d\d?/\d{4})|(\d\d?/\d\d?/\d\d)|(\d\d?\.\d\d?\.\d{4})|(\d\d?-\d\d?-\d{4})"
@@ -34,13 +35,19 @@ def loosely(name: str) -> str:
 
 
 def united(column: Column, path: Path) -> Column:
-    """Give the rows of a column of categories one spelling of each value, and warn of values that only look the same."""
+    """Give each value of a column of categories one spelling, and warn of values that look mistyped or rounded."""
     assert column.words is not None
     if pair := _lookalikes(column.words):
         log.warning(
             "The column %r of %s holds both %r and %r, which count as different values. If they are one, give them the "
             "same letter case, punctuation and way of writing a date.",
             *(column.name, path.name, *pair),
+        )
+    if rounded := next(filter(_ROUNDED_ID.fullmatch, column.words), None):
+        log.warning(
+            "The column %r of %s holds %r, which is how a spreadsheet rounds a long number, so different values may "
+            "have become one. Save the column as text.",
+            *(column.name, path.name, rounded),
         )
     first: dict[str, int] = {}
     numbers = [first.setdefault(canonical(word), number) for number, word in enumerate(column.words)]

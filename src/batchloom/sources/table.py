@@ -115,6 +115,8 @@ class TableSource(FittedSource):
             kept = _usable_rows(path, rows, keys)
             if task == "tagging":
                 _check_tags(rows, kept, bool(keys), cells.place)
+            elif task == "regression" and rows.target is not None:
+                _warn_of_totals(rows.target, kept, cells.place)
             return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
 
     def _infer_task(self, cells: Cells) -> str:
@@ -177,6 +179,17 @@ def _usable_rows(path: Path, rows: Rows, keys: Sequence[Column]) -> np.ndarray:
     return kept_rows(path, len(rows), lacking)
 
 
+def _warn_of_totals(target: Column, kept: np.ndarray, place: Callable[[int], str]) -> None:
+    """A spreadsheet's row of totals, below or above the data, passes for a row with a huge target."""
+    values = target.values[kept]
+    for end in (-1, 0):
+        if np.count_nonzero(values) > 3 and values[end] and np.isclose(2 * values[end], values.sum(), 1e-4, 0):
+            log.warning(
+                "The target %r in %s is the sum of all the others. If that is a row of totals, remove it.",
+                *(target.name, place(int(kept[end]))),
+            )
+
+
 def _check_tags(rows: Rows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
     """Refuse rows whose sequences and tags do not line up, item by item."""
     columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
@@ -194,5 +207,5 @@ def _check_tags(rows: Rows, kept: np.ndarray, in_groups: bool, place: Callable[[
             raise ValueError(
                 f"Tagging needs lists of one length, but in {place(int(kept[odd[0]]))} {columns[0].name!r} has "
                 f"{lengths[0][odd[0]]} items and {column.name!r} has {own[odd[0]]}. Correct the row. Note that the "
-                "role text splits off punctuation, while tokens takes words as they are."
+                "role text splits off punctuation, while tokens does not."
             )
