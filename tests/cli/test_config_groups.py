@@ -58,7 +58,8 @@ def test_each_file_builds_what_it_names(part, name):
 def test_collates_that_give_lists_serve_your_own_model(data, collate):
     columns = (Ragged.from_sequences([[1, 2], [3]]), torch.tensor([0, 1]))
     config = composed(f"data={data}", f"data/collate={collate}", "~data.source").data
-    (batch,) = instantiate(config, test=columns if data == "tensor" else batchloom.Rows(columns)).test_dataloader()
+    make = instantiate(config, _partial_=True)
+    (batch,) = make(test=columns if data == "tensor" else batchloom.Rows(columns)).test_dataloader()
     assert repr(batch) == repr(instantiate(config.collate)(list(batchloom.Rows(columns))))
 
 

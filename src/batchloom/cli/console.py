@@ -47,6 +47,8 @@ def plain_output() -> Iterator[None]:
         warnings.showwarning = _warn
         # trainer=gpu is a choice here, and the warning's advice is for Python code.
         warnings.filterwarnings("ignore", "GPU available but not used")
+        # Lightning's use of torch, which no user can change.
+        warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
         for name, level in _LEVELS.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)

@@ -52,7 +52,9 @@ def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
     """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
     source = build_source(data)
     loader = build_datamodule(data, source).train_dataloader()
-    sampler, keys, rows = loader.sampler, loader.keys(), len(source.splits()["train"]["target"])
+    sampler, keys, rows = loader.sampler, loader.sampler._keys, len(loader.dataset)
+    if keys is None and any(column.ragged for column in source.schema().inputs):
+        keys = loader.keys()  # Standard batches of a dataset need no lengths, so none were read.
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
     strategies: dict[str, Strategy | None] = {} if _can_pack(data, source.schema()) else {"packing": None}
     counts_rows = not isinstance(sampler.strategy, TokenBudget | Packing)

@@ -13,6 +13,8 @@ from torch import Tensor
 from batchloom._checks import integer
 from batchloom.cli.run_folder import RunFolder
 
+_STATE = ("history", "best_score", "best_weights", "seconds", "cpu_seconds", "mid_epoch")
+
 
 class Recorder(Checkpoint):
     """Writes the history and both checkpoints, and leaves the model with its best weights.
@@ -35,10 +37,10 @@ class Recorder(Checkpoint):
         self._clock = _clock()
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in self.state_dict():
+        for name in _STATE:
             setattr(self, name, state_dict[name])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
