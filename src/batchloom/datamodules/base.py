@@ -126,7 +126,8 @@ class PlannedDataModule(LightningDataModule):
         The merged batch spans all ranks and accumulation steps. `by` is what the loss is a mean over: "rows",
         "tokens" (each row's key), or one count for each training row. No rank waits for another.
         """
-        loader, trainer = self._training_loader(), self.trainer
+        loader = (self._cache.last("train") if self._driver.active else None) or self._training_loader()
+        trainer = self.trainer
         if self._loss_weights is None or not self._loss_weights.serves(loader, by):
             self._loss_weights = LossWeights(loader, by)
         step = integer("batch_idx", batch_idx, 0)

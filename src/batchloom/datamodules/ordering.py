@@ -55,7 +55,7 @@ def _lists_rows(items: Sequence[Any], sizes: list[int]) -> bool:
         return False
     if len(set(sizes)) == 1 and all(tuple(getattr(entry, "shape", ()))[:1] == (sizes[0],) for entry in entries):
         raise ValueError(
-            f"A prediction is a list of {sizes[0]} tensors of length {sizes[0]}, which could be its rows or its fields. "
+            f"A prediction is a list of {sizes[0]} tensors of length {sizes[0]}, which could be rows or fields. "
             "Return fields as a tuple or dict, and rows as one tensor."
         )
     return True

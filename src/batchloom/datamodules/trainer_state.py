@@ -94,10 +94,11 @@ class FitDriver:
 
         validation = loop["epoch_loop.val_loop.batch_progress"]
         before_validation = steps["total"]["completed"] < steps["total"]["processed"]
-        if before_validation or validation["total"]["completed"] < validation["total"]["ready"]:
+        _set_all(validation["total"], 0)
+        if before_validation or validation["current"]["completed"] < validation["current"]["ready"]:
             # Lightning runs a validation that is due only if it looks interrupted.
             _set_all(validation["current"], 0)
-            validation["total"].update(ready=1, started=1, processed=0, completed=0)
+            validation["total"].update(ready=1, started=1)
             validation["is_last_batch"] = False
         for counts in (steps["total"], steps["current"]):
             counts["completed"] = counts["processed"]
