@@ -153,6 +153,7 @@ def test_a_step_that_takes_the_iterator(make):
 @pytest.mark.parametrize("options", [{}, {"batch_size": None, "sampler": bl.LengthBuckets(4)}], ids=str)
 def test_the_batch_size_search(make, options, tmp_path):
     data, model, runner = make(**options), Model(), trainer(max_epochs=1, default_root_dir=tmp_path)
+    next(iter(data.train_dataloader()))
     found = Tuner(runner).scale_batch_size(model, datamodule=data, init_val=2, max_trials=2, steps_per_trial=1)
     model.steps.clear()
     runner.fit(model, datamodule=data)
@@ -172,7 +173,9 @@ def test_the_batch_size_search_needs_a_row_cap(make, sampler, tmp_path):
 
 def test_the_learning_rate_search_leaves_training_as_it_was(make, tmp_path):
     data, model, runner = make(), Model(), trainer(max_epochs=2, default_root_dir=tmp_path)
-    search = Tuner(runner).lr_find(model, datamodule=data, num_training=13, max_lr=0.01, update_attr=False)
+    search = Tuner(runner).lr_find(
+        model, datamodule=data, num_training=13, early_stop_threshold=None, update_attr=False
+    )
     assert len(search.results["loss"]) > 10
     model.steps.clear()
     runner.fit(model, datamodule=data)

@@ -32,10 +32,10 @@ def plan_epoch(trainer: Trainer) -> int:
 
 
 def saved_place(trainer: Trainer, batches: int) -> Place | None:
-    """Return where a checkpoint taken now stands, or None before the first epoch."""
+    """Return where a checkpoint taken now stands, or None if the Trainer has had no part in that."""
     epochs, steps = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
     if not epochs.started:
-        return None
+        return (0, 0) if is_fitting(trainer) else None
     # A stop in mid-epoch closes the epoch as if it were whole.
     stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
     whole = steps.processed >= trainer.num_training_batches or (epochs.processed == epochs.started and not stopped)
@@ -74,7 +74,8 @@ class FitDriver:
         validation that was due, and lose an epoch's order after a stop at `max_steps`.
         """
         loaded = self._datamodule.trainer._checkpoint_connector._loaded_checkpoint
-        if (loop := loaded.get("loops", {}).get("fit_loop")) is None:
+        loop = loaded.get("loops", {}).get("fit_loop")
+        if loop is None or not loop["epoch_progress"]["total"]["started"]:
             return
         epochs, steps = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         whole, closed = state["done"] >= state["batches"], epochs["total"]["processed"] == epochs["total"]["started"]
