@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -75,9 +74,9 @@ def tensors_only(options, folder):
 
 
 def weights(options, folder):
-    data = bl.TensorDataModule(columns(40), columns(7), batch_size=4, weights=[1000] + [1] * 39)
+    data = bl.TensorDataModule(columns(40), columns(7), batch_size=4, weights=[39] + [1] * 39)
     drawn = everywhere(flat(flat(fit(data, Checking(), max_epochs=2, **options).epochs())))
-    assert Counter(flat(drawn))[0] > 0.8 * len(flat(drawn))
+    assert 0.3 < flat(drawn).count(0) / len(flat(drawn)) < 0.7
 
 
 def differing_ranks(options, folder):

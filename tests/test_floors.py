@@ -1,0 +1,55 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import batchloom
+
+PACKAGE = Path(__file__).parents[1] / "src" / "batchloom"
+# Each floor, with the libraries that it may be the first to import.
+FLOORS = {
+    "columns": {"torch", "numpy"},
+    "sampling": {"tqdm"},
+    "collate": set(),
+    "loaders": set(),
+    "sources": {"duckdb"},
+    "datamodules": {"lightning"},
+    "tasks": {"torchmetrics"},
+    "cli": {"hydra", "omegaconf", "yaml", "matplotlib"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield node.module.split(".")
+
+
+def test_imports_point_down_the_floors():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(FLOORS)
+    floors, libraries = set(), set(sys.stdlib_module_names)
+    for floor, new in FLOORS.items():
+        floors, libraries = floors | {floor}, libraries | new
+        for path in (PACKAGE / floor).rglob("*.py"):
+            for top, *rest in imports(path):
+                if top != "batchloom":
+                    assert top in libraries, f"{path} imports {top}"
+                elif floor != "cli":
+                    assert rest[0] in floors or rest[0].startswith("_"), f"{path} imports {rest[0]}"
+                    assert (floor, rest[0]) != ("sampling", "columns"), f"{path} sees columns"
+
+
+def test_import_loads_torch_and_numpy_only():
+    late = {"lightning", "duckdb", "hydra", "omegaconf", "torchmetrics", "matplotlib", "torch_geometric"}
+    program = f"import sys, batchloom; print(sorted({late} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120).strip() == "[]"
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = (PACKAGE.parents[1] / "docs" / "api.md").read_text()
+    for name in batchloom.__all__:
+        assert getattr(batchloom, name).__doc__, name
+        assert f"`{name}" in manual, name
