@@ -80,7 +80,7 @@ class Pad(SequenceCollate):
     def _other(self, field: Field, *, alone: bool = False) -> Part:
         if field.is_array:  # its first axis is fixed, but another may vary
             return Pad(self.val)._join(field)
-        part = super()._other(field, alone=alone and bool(self.mask or self.lengths))
+        part = super()._other(field, alone=alone and bool(self.mask or self.lengths or self.max_length))
         if alone and self.dtype is not None and isinstance(part.value, Tensor):
             return Part(cast(stack(field.items, field.where, self.dtype), self.dtype, field.where))
         return part
@@ -129,7 +129,7 @@ class Pad(SequenceCollate):
         kept = padding.kept(lengths)
         width = padding.width(kept)
         features = np.where(shapes.min(0) < largest, round_up(largest, self.round_to), largest)[1:].tolist()
-        if (shapes == (width, *features)).all():
+        if kept[0] == width and (shapes == (width, *features)).all():
             return torch.stack(tensors), lengths
         fill = _fill_value(self.val, tensors[0].dtype, field.where)
         batch = fill.to(tensors[0].device).repeat(len(tensors), width, *features)

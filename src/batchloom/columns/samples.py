@@ -23,13 +23,12 @@ def from_numbers(numbers: Any, where: str, target: torch.dtype | None = None) ->
     try:
         array = np.array(numbers)
     except ValueError:
+        if not isinstance(numbers, list | tuple):
+            raise _no_number(numbers, where) from None
         raise ValueError(f"{where} holds lists of unequal length or depth. Make them equal, or use Pad.") from None
     if array.dtype.kind not in "biufc":
         odd = next((x for x in np.array(numbers, dtype=object).flat if not isinstance(x, NUMBERS)), None)
-        raise TypeError(
-            f"{where} holds {odd!r:.40} where a number of at most 64 bits is needed. "
-            "Encode it, or keep the field as it is with AsList."
-        )
+        raise _no_number(odd, where)
     tensor = torch.from_numpy(array)
     if array.size == 0:
         return tensor.long()
@@ -49,6 +48,13 @@ def from_numbers(numbers: Any, where: str, target: torch.dtype | None = None) ->
         ).item() != int(number):
             raise ValueError(f"{where} holds {number} among numbers that need {dtype}, which cannot hold it.")
     return cast(tensor, dtype, where)
+
+
+def _no_number(value: Any, where: str) -> TypeError:
+    return TypeError(
+        f"{where} holds {value!r:.40} where a number of at most 64 bits is needed. Encode it, keep it as it is with "
+        "AsList, or give a collate that knows its type, such as PyG's Batch.from_data_list."
+    )
 
 
 def as_tensor(item: Any, where: str, target: torch.dtype | None = None) -> Tensor:
