@@ -45,6 +45,8 @@ class Pairing:
     def sample_collate(self) -> Collate:
         """Return the collate, told which fields are sequences: the rows of one batch may all be equally long."""
         collate = self.collate
+        if isinstance(collate, Group):  # a wrong field name need not wait for the first batch
+            collate._match(read_rows(self._dataset, [0])[0], ())
         if not isinstance(collate, SequenceCollate) or not collate._alters_equal_lengths():
             return collate
         if isinstance(self._dataset, Rows):
@@ -58,8 +60,10 @@ class Pairing:
         if keys is None or not any(getattr(part, option, None) for part in self.collate._parts()):
             return []
         path = self._key_field(keys)
-        # A budget's keys are lengths, even where the probe finds no field to match, as after a random crop.
-        if path is None and not (isinstance(self.strategy, TokenBudget) and isinstance(self.collate, Pad)):
+        # A budget's keys are lengths, even where the probe finds no field to match, as after a random crop. In a
+        # Group they may then be any field's: to count all its rounding is safe, but to count its truncation is not.
+        applies = isinstance(self.collate, Pad) or option == "round_to"
+        if path is None and not (isinstance(self.strategy, TokenBudget) and applies):
             return []
         return [part for part in self.collate._parts(path) if isinstance(part, Pad)]
 

@@ -67,7 +67,10 @@ class TensorLoader(Loader):
             training=training,
             pin_memory=pin_memory,
         )
-        self._device = None if device is None else torch.device(device)
+        try:
+            self._device = None if device is None else torch.device(device)
+        except RuntimeError:
+            raise ValueError(f"device is {device!r}. Give a torch device, such as 'cuda' or 'cuda:1'.") from None
         parts = self._pairing.collate._parts()
         self._runs_user_code = any(isinstance(part, OwnCollate) for part in parts)
         read = self._read  # checks the columns against the collate

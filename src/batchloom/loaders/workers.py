@@ -1,7 +1,9 @@
 """Reading a dataset's batches, in this process or in the workers of a torch DataLoader."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
@@ -64,7 +66,8 @@ class Workers:
             raise ValueError(f"{given[0]} needs workers, but num_workers is 0. Raise num_workers, or leave it out.")
         if init is not None and not callable(init):
             raise TypeError(f"worker_init_fn is {init!r}. Give a function of the worker's number.")
-        if isinstance(context, str) and context not in (methods := torch.multiprocessing.get_all_start_methods()):
+        methods = torch.multiprocessing.get_all_start_methods()
+        if not (context is None or context in methods or isinstance(context, BaseContext)):
             raise ValueError(f"multiprocessing_context is {context!r}. Give one of {methods}.")
         self._idle: DataLoader[Any] | None = None
 
@@ -90,6 +93,10 @@ class Workers:
         try:
             for box in loader:
                 yield box.batch
+        except Exception as error:
+            # torch's frames would keep the workers running until a garbage collection, which then stalls on them.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             if loader.persistent_workers:
                 self._idle = loader

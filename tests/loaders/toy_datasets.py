@@ -1,0 +1,45 @@
+"""Datasets in a module of their own, which a spawned worker can import."""
+
+import os
+import random
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+
+class Augmented:
+    """Draws from all three global generators, and notes the rows that this process reads."""
+
+    def __init__(self, rows=23):
+        self.lengths, self.read = [1 + row * 7 % 5 for row in range(rows)], []
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, row):
+        self.read.append(row)
+        noise = torch.tensor([torch.rand(()), np.random.normal(), random.random()])
+        return {"ids": [row + 1] * self.lengths[row], "row": row, "noise": noise}
+
+
+class Broken:
+    def __init__(self, error):
+        self.error = error
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        if row == 2:
+            raise self.error("row 2 is unreadable")
+        return row
+
+
+def with_process(samples):
+    return os.getpid(), samples
+
+
+def shorten_rows(worker):
+    dataset = get_worker_info().dataset
+    dataset.lengths = [1] * len(dataset)
