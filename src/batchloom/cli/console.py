@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from hydra.errors import HydraException, InstantiationException
+from hydra.errors import HydraException, InstantiationException, OverrideParseException
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from omegaconf.errors import OmegaConfBaseException
 
@@ -85,4 +85,9 @@ def _warn(message: Any, *where: Any, **more: Any) -> None:
 def _cause(error: BaseException) -> str:
     if isinstance(error, InstantiationException) and isinstance(error.__cause__, _MISTAKES):
         return _cause(error.__cause__)
+    if isinstance(error, OverrideParseException) and "=" in error.override:
+        return (
+            f"Cannot read the override {error.override}. A value with =, a space or a non-ASCII letter needs inner"
+            " quotes, as in \"data.source.path='a=b.csv'\"."
+        )
     return str(error).replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")

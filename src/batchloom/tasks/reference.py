@@ -60,6 +60,12 @@ class ReferenceTask(LightningModule):
         self.train_loss = _mean()
         self.val_metrics, self.test_metrics = self._metrics("val/"), self._metrics("test/")
 
+    def setup(self, stage: str) -> None:
+        # ddp_spawn hands CPU tensors over in shared memory, and all processes would add to the same metric states.
+        for module in self.modules():
+            if isinstance(module, Metric):
+                module.reset()
+
     def forward(self, batch: Batch) -> Tensor:
         return self.network(batch)
 
