@@ -161,6 +161,11 @@ def loss_weights(options, folder):
 
 
 def resume(options, folder):
+    if options["devices"] > 2:
+        # DDP lays its gradients out anew after a process's first step, which changes the order in which three ranks'
+        # values are added. With this option it keeps one layout.
+        options = {**options, "strategy": "ddp_find_unused_parameters_true"}
+
     def run(path=None, *callbacks):
         data = bl.DatasetDataModule(Augmented(), samples(5), sampler=bl.LengthBuckets(4))
         model = Model(dropout=0.3, scheduler="step", estimate=True)

@@ -173,10 +173,8 @@ def test_the_batch_size_search_needs_a_row_cap(make, sampler, tmp_path):
 
 def test_the_learning_rate_search_leaves_training_as_it_was(make, tmp_path):
     data, model, runner = make(), Model(), trainer(max_epochs=2, default_root_dir=tmp_path)
-    search = Tuner(runner).lr_find(
-        model, datamodule=data, num_training=13, early_stop_threshold=None, update_attr=False
-    )
-    assert len(search.results["loss"]) > 10
+    search = Tuner(runner).lr_find(model, datamodule=data, num_training=8, early_stop_threshold=None, update_attr=False)
+    assert len(search.results["loss"]) == 8
     model.steps.clear()
     runner.fit(model, datamodule=data)
     assert model.steps == fit(make(), max_epochs=2).steps
