@@ -91,6 +91,8 @@ def test_graphs_train(train, choices):
         ("data/sampler=packing data/collate=pad", "Pack"),
         ("data/sampler=token_budget data.sampler.max_tokens=4", "Raise max_tokens"),
         ("data/collate=pad data.collate.val=3", "pad value 3"),
+        ("data/collate=pad data.collate.mask=segment_ids", "another name"),
+        ("data/sampler=packing data/collate=pack data.collate.blank_first=true", "causal"),
         ("data/collate=group +data.collate.target.side=left", "line up"),
     ],
 )

@@ -51,6 +51,11 @@ def test_a_table_needs_no_other_sampler(report, table):
     assert "Recommended: data/sampler=standard, as it is set now" in report(*table)
 
 
+def test_keys_that_are_no_lengths_have_no_padding(report, table):
+    said = report(*table, "data/sampler=key_buckets", "data.sampler.key=target")
+    assert row(said, "key_buckets")[4] == "-" and "key_buckets skews the labels" in said
+
+
 def test_graphs_are_not_packed(report):
     said = report("experiment=graph")
     assert "pads nothing" in said and "packing" not in said

@@ -70,7 +70,7 @@ def test_the_seed_alone_decides_the_metrics(train, text):
 
 def test_the_metrics_are_those_of_the_best_epoch(train, text):
     metrics = train(*text, "model.lr=0.3", "trainer.max_epochs=8")
-    best = max(history(), key=lambda epoch: epoch["val/accuracy"])
+    best = max(history(), key=lambda epoch: (epoch["val/accuracy"], -epoch["val/loss"]))
     assert best != history()[-1]
     assert (metrics["val/accuracy"], metrics["val/loss"]) == (best["val/accuracy"], best["val/loss"])
 
@@ -98,6 +98,7 @@ def test_arrays_train(train):
         "trainer.max_steps=40",
         "+trainer.val_check_interval=5",
         "+trainer.check_val_every_n_epoch=3",
+        "+trainer.overfit_batches=8",
         "data.weights=balanced",
         "data=tensor data.weights=balanced data.on_device=true",
         "data=dataset data.weights=balanced data.num_workers=1",
@@ -190,6 +191,7 @@ def test_an_interrupted_write_leaves_the_earlier_file():
         ("data.source.numeric=[note]", "note"),
         ("data.source.target=null", "needs a target"),
         ("data/sampler=length_buckets", "ragged"),
+        ("data.source=arrays", "data/source=arrays"),
         ("data/collate=graphs", "needs a source with edges"),
         ("data.weights=even", "balanced"),
         ("data=tensor ~data.source", "No data was chosen"),
@@ -203,6 +205,8 @@ def test_an_interrupted_write_leaves_the_earlier_file():
         ("trainer.precision=7", "Precision"),
         ("trainer.strategy=nope", "strategy"),
         ("trainer.accumulate_grad_batches=0", "accumulate_grad_batches"),
+        ("+trainer.val_check_interval=0", "val_check_interval must be above 0"),
+        ("+trainer.callbacks=3", "trainer.callbacks must be a config"),
         ("+trainer.epochs=2", "epochs"),
         ("ckpt_path=none.ckpt", "no checkpoint"),
         ("ckpt_path=fruit.csv", "not a checkpoint"),

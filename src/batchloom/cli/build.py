@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ from hydra.utils import instantiate, to_absolute_path
 from lightning import Trainer
 
 import batchloom
-from batchloom._checks import integer
 from batchloom.sources.base import Source
+
+_ANNOTATIONS = {str: ("str", "Literal"), float: ("float",), int: ("int", "float", "bool", "Literal")}
+_WANTED = {"bool": "true or false", "float": "a number", "int": "a whole number", "str": "a word"}
 
 
 def build(config: Mapping[str, Any], **objects: Any) -> Any:
@@ -40,25 +43,31 @@ def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
 
 def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
     """Build the Trainer, with the callbacks and plugins of `config` before the given ones."""
-    parameters = inspect.signature(Trainer.__init__).parameters
-    for name in config.keys() & parameters.keys():
-        # The Trainer takes "no" for True, and fails on other words and on 1e3 without naming the option.
-        value, allowed = config[name], str(parameters[name].annotation)
-        kinds = ("str", "Literal") if isinstance(value, str) else ("float",) if isinstance(value, float) else ()
-        if kinds and not any(kind in allowed for kind in kinds):
-            wanted = "true or false" if "bool" in allowed else "a number" if "float" in allowed else "a whole number"
-            raise TypeError(f"trainer.{name} must be {wanted}, but got {value!r}.")
-    for name in ("max_epochs", "max_steps", "limit_train_batches"):
-        if config.get(name) == 0:
-            raise ValueError(f"With trainer.{name}=0 nothing would be trained. To test a model, use batchloom-eval.")
-    integer("trainer.accumulate_grad_batches", config.get("accumulate_grad_batches", 1))
-    if "default_root_dir" in config:
-        raise ValueError("trainer.default_root_dir is the run folder. Set it with hydra.run.dir=FOLDER.")
+    _check_trainer(config)
     make = instantiate(config, _partial_=True, _convert_="all")
     for name in ("callbacks", "plugins"):
         own = make.keywords.get(name) or []
         objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
     return make(**objects)
+
+
+def _check_trainer(config: Mapping[str, Any]) -> None:
+    """Refuse what the Trainer would misread ("no" as True), or fail on without naming the option."""
+    parameters = inspect.signature(Trainer.__init__).parameters
+    for name in config.keys() & parameters.keys():
+        value, allowed = config[name], str(parameters[name].annotation)
+        kinds = _ANNOTATIONS.get(type(value), ())
+        if kinds and not any(re.search(rf"\b{kind}\b", allowed) for kind in kinds):
+            wanted = next((words for kind, words in _WANTED.items() if re.search(rf"\b{kind}\b", allowed)), "a config")
+            raise TypeError(f"trainer.{name} must be {wanted}, but got {value!r}.")
+    for name in ("max_epochs", "max_steps", "limit_train_batches"):
+        if config.get(name) == 0:
+            raise ValueError(f"With trainer.{name}=0 nothing would be trained. To test a model, use batchloom-eval.")
+    for name in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+        if isinstance(value := config.get(name), int | float) and value <= 0:
+            raise ValueError(f"trainer.{name} must be above 0, but got {value}.")
+    if "default_root_dir" in config:
+        raise ValueError("trainer.default_root_dir is the run folder. Set it with hydra.run.dir=FOLDER.")
 
 
 def with_absolute_paths(source: Mapping[str, Any]) -> dict[str, Any]:

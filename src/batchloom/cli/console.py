@@ -11,16 +11,20 @@ from typing import Any
 from hydra.errors import HydraException, InstantiationException, OverrideParseException
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from omegaconf.errors import OmegaConfBaseException
+from torch import OutOfMemoryError
 
 _MISTAKES = (
     ValueError,
     TypeError,
     OSError,
     ImportError,
+    OutOfMemoryError,
     HydraException,
     OmegaConfBaseException,
     MisconfigurationException,
 )
+# Warnings whose advice is for Python code, which the user of a command cannot change.
+_FOR_PROGRAMMERS = ("GPU available but not used", "You defined a `validation_step`", ".*LeafSpec.*is deprecated")
 _LEVELS = {"batchloom": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
 
 
@@ -45,10 +49,8 @@ def plain_output() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = _warn
-        # trainer=gpu is a choice here, and the warning's advice is for Python code.
-        warnings.filterwarnings("ignore", "GPU available but not used")
-        # Lightning's use of torch, which no user can change.
-        warnings.filterwarnings("ignore", ".*LeafSpec.*is deprecated")
+        for message in _FOR_PROGRAMMERS:
+            warnings.filterwarnings("ignore", message)
         for name, level in _LEVELS.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)

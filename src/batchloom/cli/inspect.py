@@ -10,12 +10,13 @@ from hydra.core.hydra_config import HydraConfig
 from lightning import seed_everything
 from omegaconf import DictConfig
 
-from batchloom import Packing, TokenBudget
+from batchloom import KeyBuckets, Packing, TokenBudget
 from batchloom._checks import integer
 from batchloom.cli.build import build_datamodule, build_source
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.overrides import Config, resolved, run_with_overrides
 from batchloom.cli.picture import draw_comparison
+from batchloom.loaders.base import Loader
 from batchloom.sampling.compare import Comparison, compare_strategies
 from batchloom.sampling.strategies import Strategy
 from batchloom.sources.base import Schema, Source
@@ -36,9 +37,9 @@ def _job(settings: DictConfig, folder: Path) -> None:
     comparison = _compare(data, chosen, integer("ranks", config["ranks"]))
     say(f"\n{comparison}\n")
     if comparison.lengths is None:
-        say("These rows have no lengths, so no sampler pads them.")
+        say("These rows are not batched by length, so there is no padding to compare.")
     elif _collate(data) in _WITHOUT_PADDING:
-        say("The chosen collate pads nothing. The table shows what data/collate=pad would.")
+        say("The chosen collate pads nothing. The table and the advice are for data/collate=pad.")
     if comparison.recommended == chosen:
         say(f"Recommended: data/sampler={chosen}, as it is set now.")
     else:
@@ -52,9 +53,7 @@ def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
     """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
     source = build_source(data)
     loader = build_datamodule(data, source).train_dataloader()
-    sampler, keys, rows = loader.sampler, loader.sampler._keys, len(loader.dataset)
-    if keys is None and any(column.ragged for column in source.schema().inputs):
-        keys = loader.keys()  # Standard batches of a dataset need no lengths, so none were read.
+    sampler, keys, rows = loader.sampler, _keys(loader, source.schema()), len(loader.dataset)
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
     strategies: dict[str, Strategy | None] = {} if _can_pack(data, source.schema()) else {"packing": None}
     counts_rows = not isinstance(sampler.strategy, TokenBudget | Packing)
@@ -67,6 +66,15 @@ def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
         seed=sampler.seed,
         world_size=ranks,
     )
+
+
+def _keys(loader: Loader, schema: Schema) -> np.ndarray | None:
+    """Return the lengths after any truncation or, as strings, the values that key buckets group by."""
+    ragged = [column.name for column in schema.inputs if column.ragged] + ["target"] * (schema.task == "tagging")
+    strategy = loader.sampler.strategy
+    if isinstance(strategy, KeyBuckets):
+        return loader.keys() if strategy.key in (None, *ragged) else loader.keys().astype(str)
+    return loader._pairing.truncated(loader.keys()) if ragged else loader.sampler._keys
 
 
 def _collate(data: Config) -> str | None:

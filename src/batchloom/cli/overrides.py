@@ -1,6 +1,7 @@
 """Runs a command under Hydra."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,9 @@ Config = dict[str, Any]
 
 def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str, arguments: Sequence[str]) -> None:
     """Call `job` with the config and the run folder, once or for each job of a multirun."""
+    for word in arguments:
+        if slip := re.fullmatch(r"\+*data\.(source|sampler|collate)=(?!null$)(\w+)", word):
+            raise ValueError(f"A file of a group is chosen with a slash: write data/{slip[1]}={slip[2]}.")
 
     def run(config: DictConfig) -> None:
         # DDP starts its ranks with this command line and more overrides, which Hydra refuses after a flag.

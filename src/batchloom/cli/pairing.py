@@ -27,6 +27,11 @@ def check_pairing(config: Mapping[str, Any], schema: Schema) -> None:
             )
         if _kind(part) == "Pack" and (grouped or part.get("segment_ids", "segment_ids") != "segment_ids"):
             raise ValueError("The reference model reads packs from data/collate=pack alone, with its segment_ids.")
+        if part.get("blank_first"):
+            raise ValueError("blank_first is for causal models: the reference model would lose each row's first item.")
+        for option in ("mask", "lengths", "position_ids"):
+            if part.get(option) in ("ptr", "segment_ids"):
+                raise ValueError(f"The reference model would misread {option}={part[option]}. Choose another name.")
         if graph and part.get("max_length") is not None:
             raise ValueError("Truncated graphs would have edges to missing nodes. Leave max_length out.")
     if _kind(collate) == "Graphs" and not graph:

@@ -28,7 +28,7 @@ class Recorder(Checkpoint):
         self._every = integer("checkpoint_every", config["checkpoint_every"])
         self._begun = False
         self.history: list[dict[str, float]] = []
-        self.best_score: float | None = None
+        self.best_score: tuple[float, float] | None = None
         self.best_weights: dict[str, Tensor] = {}
         self.seconds = self.cpu_seconds = 0.0  # spent on training batches, their loading included
         self.mid_epoch = False
@@ -68,7 +68,7 @@ class Recorder(Checkpoint):
             return
         self._begin(trainer)
         self._validation = metrics = _logged(trainer, "val/")
-        score = metrics.get("val/accuracy", -metrics["val/loss"])
+        score = metrics.get("val/accuracy", 0.0), -metrics["val/loss"]
         if self.best_score is None or score > self.best_score:
             self.best_score = score
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
@@ -101,7 +101,7 @@ class Recorder(Checkpoint):
     def _begin(self, trainer: Trainer) -> None:
         """Record the settings, but not before a batch has run: a resume that is refused must leave them alone."""
         if not self._begun and trainer.is_global_zero:
-            loader: Any = trainer.train_dataloader
+            loader = trainer.datamodule._training_loader()  # type: ignore[attr-defined]
             self._folder.begin(self._config, data_hash=self._data_hash, plan=asdict(loader.sampler.report()))
         self._begun = True
 
