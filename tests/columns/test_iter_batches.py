@@ -7,7 +7,7 @@ import pytest
 import torch
 from columns.plain import DTYPES, HOLDERS, assert_own_tensors, assert_same, numbers, padded, ragged, sequences
 
-from batchloom import Ragged, cat, iter_batches
+from batchloom import Ragged, Rows, Stack, cat, iter_batches
 
 Pair = namedtuple("Pair", "x y")
 
@@ -216,3 +216,12 @@ def test_cat_joins_along_another_axis_and_promotes():
 def test_cat_refuses_what_it_cannot_join_unchanged(batches, message):
     with pytest.raises((ValueError, TypeError), match=message):
         cat(batches)
+
+
+def test_hashes_above_the_range_of_int64_are_kept():
+    hashes = [2**63 + 1, 2**64 - 1]
+    array = np.array(hashes, np.ulonglong)  # numpy's other name for uint64, which torch does not know
+    data = array, array.repeat(2)[::2], ragged(array, [1, 1]), Ragged.from_sequences([hashes[:1], hashes[1:]])
+    assert [column.flatten().tolist() for column in next(iter_batches(data, 2))] == [hashes] * 4
+    assert [value.item() for value in Rows(data)[0]] == hashes[:1] * 4
+    assert Ragged.from_sequences([array])[0].tolist() == Stack()([array])[0].tolist() == hashes

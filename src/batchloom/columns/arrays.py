@@ -48,13 +48,18 @@ def device_of(array: Array) -> torch.device:
     return array.device if isinstance(array, Tensor) else torch.device("cpu")
 
 
+def canonical(array: np.ndarray) -> np.ndarray:
+    """numpy has two types for uint64, and torch takes only one of them."""
+    return array.view(array.dtype.str) if array.dtype.char == "Q" else array
+
+
 def host_view(array: Array) -> np.ndarray | None:
     """Return a numpy view, or None if only torch can work on these values.
 
     When a tensor is sent to another process its memory moves, and the view dangles. To keep one, use `lasting_view`.
     """
     if isinstance(array, np.ndarray):
-        return np.asarray(array)
+        return canonical(np.asarray(array))
     plain = type(array) is Tensor and array.is_cpu and not (array.requires_grad or array.is_conj() or array.is_neg())
     return array.numpy() if plain and array.dtype in NUMPY_DTYPES else None
 
@@ -87,7 +92,7 @@ def own_tensor(array: Array | np.generic) -> Tensor:
     """Return a contiguous tensor that shares no memory with `array`."""
     if isinstance(array, Tensor):
         return array.clone(memory_format=torch.contiguous_format)
-    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    return torch.from_numpy(canonical(np.array(array, dtype=array.dtype.newbyteorder("="), order="C")))
 
 
 def zero(dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom.columns.arrays import cast, common_dtype, dtype_of, own_tensor
+from batchloom.columns.arrays import canonical, cast, common_dtype, dtype_of, own_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _DOUBLE = {torch.float64, torch.complex128, np.dtype(np.float64), np.dtype(np.complex128)}
@@ -29,7 +29,7 @@ def from_numbers(numbers: Any, where: str, target: torch.dtype | None = None) ->
     if array.dtype.kind not in "biufc":
         odd = next((x for x in np.array(numbers, dtype=object).flat if not isinstance(x, NUMBERS)), None)
         raise _no_number(odd, where)
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(canonical(array))
     if array.size == 0:
         return tensor.long()
     if array.dtype != np.float64:
