@@ -96,7 +96,7 @@ def test_bucket_sampler_draws_from_its_generator_or_else_the_global_one():
 
 def test_bucket_sampler_spreads_rare_keys_over_the_epoch():
     sampler = BucketSampler(range(11_000), 32, [0, 10_000, 10_500], seeded())
-    early = [np.concatenate(list(sampler))[:1100] >= 10_000 for _ in range(30)]
+    early = [np.concatenate(list(sampler))[:1100] >= 10_000 for _ in range(100)]
     assert np.mean(early) == pytest.approx(1 / 11, abs=0.025)
 
 

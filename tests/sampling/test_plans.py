@@ -83,7 +83,7 @@ def test_evaluation_is_fixed_and_neither_drops_nor_repeats(make):
 @pytest.mark.parametrize("world_size", [1, 3, 4])
 def test_drop_last_drops_whole_batches_and_reports_their_rows(make, world_size):
     strategy, seen = make(drop_last=True), set()
-    for epoch in range(6):
+    for epoch in range(12):
         ranks = shares(strategy, LENGTHS, world_size, epoch, shuffle=True)
         rows = rows_in(ranks)
         report = PlanSampler(strategy, LENGTHS, shuffle=True, world_size=world_size).report(epoch)

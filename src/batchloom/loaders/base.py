@@ -91,7 +91,8 @@ class Loader(ABC):
                     "field. Name a field or give a function with key=, pass keys=, or use StandardBatches."
                 )
             return found
-        return find_keys(self.dataset, None) if self._keys_are_free or getattr(sampler, "costliest_first", 0) else None
+        needs_costs = isinstance(sampler, Strategy) and sampler.costliest_first
+        return find_keys(self.dataset, None) if self._keys_are_free or needs_costs else None
 
     @abstractmethod
     def _batches(self, plan: Plan, epoch: int, done: int) -> Iterable[Any]:

@@ -19,7 +19,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     non_blocking = device.type not in ("cpu", "mps")
 
     def move(item: Any) -> Any:
-        moved = item.to(device, non_blocking=True) if non_blocking and _can_overlap(type(item)) else item.to(device)
+        kind: type = type(item)
+        moved = item.to(device, non_blocking=True) if non_blocking and _can_overlap(kind) else item.to(device)
         return item if moved is None else moved
 
     return _convert(batch, "to", move)
