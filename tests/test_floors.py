@@ -37,6 +37,8 @@ def test_imports_point_down_the_floors():
             for top, *rest in imports(path):
                 if top != "batchloom":
                     assert top in libraries, f"{path} imports {top}"
+                elif not rest:
+                    assert floor == "cli", f"{path} imports the whole package"
                 elif floor != "cli":
                     assert rest[0] in floors or rest[0].startswith("_"), f"{path} imports {rest[0]}"
                     assert (floor, rest[0]) != ("sampling", "columns"), f"{path} sees columns"

@@ -98,7 +98,7 @@ class PlannedDataModule(LightningDataModule):
         return self._handed_out("train")
 
     @property
-    def val_dataloader(self) -> Any:  # type: ignore[override]
+    def val_dataloader(self) -> Any:
         # Lightning skips validation, and looks at the model's hook, only if this method is not overridden.
         return super().val_dataloader if self.val is None and self._given() else self._val_dataloader
 
@@ -112,7 +112,7 @@ class PlannedDataModule(LightningDataModule):
         return self._handed_out("predict")
 
     @property
-    def transfer_batch_to_device(self) -> Any:  # type: ignore[override]
+    def transfer_batch_to_device(self) -> Any:
         # Overriding this here would switch off the model's own hook.
         model = None if self.trainer is None else self.trainer.lightning_module
         return super().transfer_batch_to_device if is_overridden("transfer_batch_to_device", model) else self._transfer
@@ -209,7 +209,7 @@ class PlannedDataModule(LightningDataModule):
 
     def _handed_out(self, split: str) -> Any:
         loaders: dict[Any, Any] = self._loaders(split)
-        if self.trainer is not None and self.trainer.overfit_batches and trainer_state.is_running(self.trainer):
+        if trainer_state.is_overfitting(self.trainer):
             loaders = {name: trainer_state.WithoutDataset(loader) for name, loader in loaders.items()}
         return loaders.get(None, loaders)
 

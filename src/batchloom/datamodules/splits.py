@@ -22,4 +22,4 @@ class Splits:
 
 def parts_of(split: Any) -> dict[str | None, Any]:
     """Return a split's data sets by name. A plain split is one data set without a name."""
-    return dict(split._named.items()) if isinstance(split, Splits) else {None: split}  # type: ignore[arg-type]
+    return dict(split._named.items()) if isinstance(split, Splits) else {None: split}

@@ -18,6 +18,10 @@ def is_fitting(trainer: Trainer | None) -> bool:
     return trainer is not None and is_running(trainer) and trainer.state.fn == TrainerFn.FITTING
 
 
+def is_overfitting(trainer: Any) -> bool:
+    return is_running(trainer) and bool(trainer.overfit_batches)
+
+
 def rank_and_world_size(trainer: Trainer | None) -> tuple[int, int]:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if trainer is None:
@@ -27,11 +31,11 @@ def rank_and_world_size(trainer: Trainer | None) -> tuple[int, int]:
     return (shares["rank"], shares["num_replicas"]) if shares else (0, 1)
 
 
-def plan_epoch(trainer: Trainer) -> int:
+def plan_epoch(trainer: Any) -> int:
     return 0 if trainer.overfit_batches else trainer.fit_loop.epoch_progress.current.processed
 
 
-def saved_place(trainer: Trainer, batches: int) -> Place | None:
+def saved_place(trainer: Any, batches: int) -> Place | None:
     """Return where a checkpoint taken now stands, or None if the Trainer has had no part in that."""
     epochs, steps = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress.current
     if not epochs.started:
