@@ -1,4 +1,6 @@
 import json
+import statistics
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,21 +14,28 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
-def test_a_sweep_under_ddp_has_one_folder_a_job_and_exact_metrics(shell, tagging):
-    said = shell("batchloom-train", *tagging, *DDP, "data/sampler=token_budget,packing", "--multirun")
+def test_the_sweep_script_under_ddp_has_one_folder_a_job_and_exact_metrics(shell, tagging, request):
+    script = request.config.rootpath / "scripts/sweep"
+    said = shell(sys.executable, script, "--samplers", "token_budget,packing", "--seeds", "0,1", *tagging, *DDP)
     (sweep,) = Path("runs").iterdir()
     jobs = sorted(folder for folder in sweep.iterdir() if folder.is_dir())
-    assert [job.name for job in jobs] == ["0", "1"]
-    assert said.count("test/accuracy") == 2 and "Warning" not in said
+    assert [job.name for job in jobs] == ["0", "1", "2", "3"]
+    assert said.count("The run is in") == 4 and "Warning" not in said
     for job in jobs:
         evaluate.main([str(job), "--output", "alone.json"])
         metrics = read(job / "metrics.json")
         assert read("alone.json") == pytest.approx({name: metrics[name] for name in ("test/loss", "test/accuracy")})
 
+    packed = [job for job in jobs if "Packing" in (job / "config.yaml").read_text()]
+    scores = [read(job / "metrics.json")["test/accuracy"] for job in packed]
+    line = (sweep / "summary.md").read_text(encoding="utf-8").splitlines()[-1]
+    assert line in said and line.startswith("| packing |")
+    assert line.endswith(f"| {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f} |")
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_two_ranks_train_as_one_with_twice_the_batch(shell, train, table, strategy):
-    shell("batchloom-train", *table, *DDP, f"trainer.strategy={strategy}", "data.batch_size=25")
-    (folder,) = Path("runs").iterdir()
-    alone = train(*table, "trainer.max_epochs=2", "data.batch_size=50")
-    assert read(folder / "metrics.json") == pytest.approx(alone, rel=1e-4)
+
+# ddp_fork hands the model to its ranks as ddp_spawn does, without six more imports of Lightning.
+@pytest.mark.parametrize("launch", ["--multirun", "trainer.strategy=ddp_fork"])
+def test_two_ranks_train_as_one_with_twice_the_batch(shell, train, table, launch):
+    shell("batchloom-train", *table, *DDP, "data.batch_size=25", launch)
+    (metrics,) = Path("runs").rglob("metrics.json")
+    assert read(metrics) == pytest.approx(train(*table, "trainer.max_epochs=2", "data.batch_size=50"), rel=1e-4)
