@@ -1,6 +1,7 @@
 import csv
-import shutil
+import runpy
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -8,22 +9,25 @@ import pytest
 import torch
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
+from omegaconf import OmegaConf
 
 import batchloom
 import batchloom.conf
 from batchloom import Ragged, save_columns
 from batchloom.cli import evaluate, predict
-from batchloom.cli.train import main
+from batchloom.cli.run_folder import RunFolder
+from batchloom.cli.train import _train, main
 
 CONF = Path(batchloom.conf.__file__).parent
 PADDING_SAMPLERS = ["standard", "key_buckets", "length_buckets", "token_budget"]
 PAIRINGS = [
-    *((sampler, collate) for sampler in PADDING_SAMPLERS for collate in ("null", "pad", "flat", "jagged")),
+    *((sampler, collate) for sampler in PADDING_SAMPLERS for collate in (None, "pad", "flat", "jagged")),
     ("token_budget", "group"),
     ("key_buckets", "stack"),
-    ("packing", "null"),
+    ("packing", None),
     ("packing", "pack"),
     ("packing", "flat"),
+    ("packing", "jagged"),
 ]
 
 
@@ -31,6 +35,7 @@ def group(name):
     return sorted(file.stem for file in (CONF / name).glob("*.yaml"))
 
 
+@cache
 def composed(*overrides):
     with initialize_config_module("batchloom.conf", version_base="1.3"):
         return compose("train", list(overrides))
@@ -46,9 +51,8 @@ def assert_the_loss_fell():
     ("part", "name"), [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}")]
 )
 def test_each_file_builds_what_it_names(part, name):
-    config = composed(f"data/{part}={name}", *(["data.source.path=my"] if name in ("arrays", "store") else [])).data[
-        part
-    ]
+    path = ["data.source.path=my"] if name in ("arrays", "store") else []
+    config = composed(f"data/{part}={name}", *path).data[part]
     built, named = instantiate(config, _convert_="all"), getattr(batchloom, config._target_.partition(".")[2])
     assert getattr(built, "func", type(built)) is named
 
@@ -66,9 +70,14 @@ def test_collates_that_give_lists_serve_your_own_model(data, collate):
 @pytest.mark.parametrize("trainer", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("data", group("data"))
 @pytest.mark.parametrize(("sampler", "collate"), PAIRINGS)
-def test_each_sensible_pairing_trains(train, tagging, trainer, data, sampler, collate):
-    choices = [f"trainer={trainer}", f"data={data}", f"data/sampler={sampler}"]
-    train(*tagging, *choices, *([] if collate == "null" else [f"data/collate={collate}"]), "trainer.max_epochs=2")
+def test_each_sensible_pairing_trains(tagging, trainer, data, sampler, collate):
+    # Composing takes longer than this training, so the three DataModules share one composed pairing.
+    choices = [f"trainer={trainer}", f"data/sampler={sampler}", *([f"data/collate={collate}"] if collate else [])]
+    config = OmegaConf.to_container(composed(*tagging, *choices, "trainer.max_epochs=2"))
+    pairing = {name: part for name, part in config["data"].items() if name in ("source", "sampler", "collate")}
+    config["data"] = OmegaConf.to_container(composed(f"data={data}").data) | pairing
+    Path("run").mkdir()
+    _train(config, RunFolder(Path("run")))
     assert_the_loss_fell()
 
 
@@ -116,7 +125,9 @@ def test_a_column_store_trains_and_predicts(train, capsys):
         assert [int(answer["prediction"]) for answer in csv.DictReader(file)] == target.tolist()
 
 
-def test_your_own_app_uses_the_groups(shell, request):
-    shutil.copytree(request.config.rootpath / "examples/own_app", "mine")
-    said = shell(sys.executable, "mine/app.py", "data/sampler=token_budget", "data.sampler.max_tokens=512")
-    assert float(said.split()[-1]) > 0.95
+def test_your_own_app_uses_the_groups(request, monkeypatch, capsys):
+    app = str(request.config.rootpath / "examples/own_app/app.py")
+    choices = ["data/sampler=token_budget", "data.sampler.max_tokens=512"]
+    monkeypatch.setattr(sys, "argv", [app, *choices, "hydra/job_logging=none", "hydra/hydra_logging=none"])
+    runpy.run_path(app, run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.95

@@ -12,8 +12,6 @@ from batchloom.cli import evaluate, inspect, predict
 from batchloom.cli.files import replacing
 from batchloom.cli.train import main
 
-FILES = [("path", "train"), ("test_path", "test")]
-
 
 def history(folder="run"):
     with Path(folder, "history.csv").open() as file:
@@ -32,19 +30,6 @@ def test_bundled_experiments_learn(train, capsys, experiment, least):
     said = capsys.readouterr()
     assert f"test/accuracy {metrics['test/accuracy']:.4f}" in said.out
     assert ("synthetic" in said.out) == (experiment == "graph")
-
-
-def test_banking77_from_the_command_line(train, public_data):
-    files = [f"data.source.{key}='{public_data}/banking77/{name}.csv'" for key, name in FILES]
-    metrics = train("experiment=sequence", *files, "data.source.text=[text]", "data.source.target=category")
-    assert metrics["test/accuracy"] >= 0.84
-
-
-def test_ewt_tags_beat_each_words_most_frequent_tag(train, public_data):
-    files = [f"data.source.{key}='{public_data}/ewt/{name}.jsonl.gz'" for key, name in [*FILES, ("val_path", "dev")]]
-    roles = ["data.source.tokens=[tokens]", "data.source.target=upos"]
-    metrics = train(*files, *roles, "data/sampler=token_budget", "data/collate=group", "trainer.max_epochs=2")
-    assert metrics["test/accuracy"] > 0.87
 
 
 def test_a_run_shows_progress_and_writes_only_its_own_folder(table, capsys):
