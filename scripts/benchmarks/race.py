@@ -99,14 +99,14 @@ def run(name: str, race: Race, settings: Settings) -> dict[str, float]:
         for who in list(everyone)[:: -1 if number % 2 else 1]:
             if number < 3 or who == race.peer or sum(times[who]) < PATIENCE or len(everyone) == 2:
                 times[who].append(seconds(everyone[who], settings.device))
-    print(f"\n{name:<40}{'ms':>10}{'x peer':>9}{'quartiles':>16}{'peak MB':>9}")
+    print(f"\n{name:<40}{'ms':>10}{'x peer':>9}{'quartiles':>20}{'peak MB':>9}")
     speeds = {}
     for who, epoch in everyone.items():
         ratios = [peer / own for peer, own in zip(times[race.peer], times[who], strict=False)]
         low, speeds[who], high = np.percentile(ratios, [25, 50, 75]).tolist()
         peak = peak_megabytes(lambda epoch=epoch: seconds(epoch, settings.device))
         spread = "peer" if who == race.peer else f"{low:.3g} to {high:.3g}"
-        figures = f"{statistics.median(times[who]) * 1000:>10.1f}{speeds[who]:>9.3g}{spread:>16}{peak:>9.1f}"
+        figures = f"{statistics.median(times[who]) * 1000:>10.1f}{speeds[who]:>9.3g}{spread:>20}{peak:>9.1f}"
         print(f"  {who:<38}{figures}  {notes.get(who, '')}".rstrip(), flush=True)
     gc.unfreeze()
     return speeds

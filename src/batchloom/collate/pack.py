@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
 from batchloom.columns import tree
 from batchloom.columns.arrays import device_of, dtype_of, host_view, upload
 from batchloom.columns.gather import gather_flat, gather_lengths
+from batchloom.columns.padding import pad_rows
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
@@ -76,34 +78,39 @@ class Pack(SequenceCollate):
         return Part(mapped(pack, partial(gather_flat, column), lengths), tuple(siblings))
 
     def _packed(self, length: int, fill: Tensor, values: Tensor, lengths: np.ndarray) -> Tensor:
-        starts, packs = _starts(lengths, length)
-        features, device = values.shape[1:], values.device
-        places, blanked = positions(starts, lengths), starts[lengths > 0] if self.blank_first else starts[:0]
+        starts, cuts = _places(lengths, length)
+        blanked = starts[lengths > 0] if self.blank_first else starts[:0]
+        packs, features, device = len(cuts) - 1, values.shape[1:], values.device
         if (array := host_view(values)) is not None:
-            packed = np.full((packs * length, *features), fill.numpy())
-            packed[places], packed[blanked] = array, fill.numpy()
-            return torch.from_numpy(packed.reshape(packs, length, *features))
+            packed = _lay_out(array, cuts, length, fill.numpy())
+            packed.reshape(packs * length, *features)[blanked] = fill.numpy()
+            return torch.from_numpy(packed)
         # Torch can select rows of more dtypes than it can write them. The padding is one more row to select.
         index = np.full(packs * length, len(values))
-        index[places], index[blanked] = np.arange(len(values)), len(values)
+        index[positions(starts, lengths)], index[blanked] = np.arange(len(values)), len(values)
         values = torch.cat([values, fill.to(device, non_blocking=True).expand(1, *features)])
         return values.index_select(0, upload(index, device)).view(packs, length, *features)
 
     def _sibling_makers(self, length: int, device: torch.device) -> list[tuple[str, str, Callable[..., Tensor]]]:
         def make(ids: str, lengths: np.ndarray) -> Tensor:
-            starts, packs = _starts(lengths, length)
-            batch = np.zeros((packs, length), dtype=np.int64)
             numbers = positions(0, lengths) if ids == "position" else np.arange(1, len(lengths) + 1).repeat(lengths)
-            batch.reshape(-1)[positions(starts, lengths)] = numbers
-            return upload(batch, device)
+            return upload(_lay_out(numbers, _places(lengths, length)[1], length, np.zeros((), np.int64)), device)
 
         names = {"position": self.position_ids, "segment": self.segment_ids}
         return [(name, ids, partial(make, ids)) for ids, name in names.items() if name is not None]
 
 
-def _starts(lengths: np.ndarray, length: int) -> tuple[np.ndarray, int]:
-    """Return where each row starts in the flattened batch, and the number of packs."""
+def _places(lengths: np.ndarray, length: int) -> tuple[np.ndarray, list[int]]:
+    """Return where each row starts in the flattened batch, and where the rows' joined values are cut into packs."""
     offsets = offsets_of(lengths)
     firsts = np.array(fill_in_order(offsets, length))
-    packs = len(firsts) - 1
-    return offsets[:-1] + (np.arange(packs) * length - offsets[firsts[:-1]]).repeat(np.diff(firsts)), packs
+    cuts = offsets[firsts]
+    shifts = np.arange(len(cuts) - 1) * length - cuts[:-1]
+    return offsets[:-1] + shifts.repeat(firsts[1:] - firsts[:-1]), cuts.tolist()
+
+
+def _lay_out(values: np.ndarray, cuts: list[int], length: int, fill: np.ndarray) -> np.ndarray:
+    shape = (len(cuts) - 1, length, *values.shape[1:])
+    if len(values) == shape[0] * length:
+        return values.reshape(shape)
+    return pad_rows((values[start:stop] for start, stop in pairwise(cuts)), shape, False, fill)

@@ -121,18 +121,28 @@ class Pad(SequenceCollate):
         return torch.from_numpy(padded), lengths
 
     def _join_arrays(self, field: Field, padding: Padding) -> tuple[Tensor, np.ndarray]:
-        inner = Pad(self.val, self.dtype)  # the lists within one sample may differ in length too
-        items = [inner._join(Field(item, field.path)).value if _is_uneven(item) else item for item in field.items]
-        tensors = [self._converted(tensor, field.where) for tensor in as_tensors(items, field.where, self.dtype)]
-        shapes = np.array([tensor.shape for tensor in tensors])
+        items = field.items
+        if list in set(map(type, items)):
+            inner = Pad(self.val, self.dtype)  # the lists within one sample may differ in length too
+            items = [inner._join(Field(item, field.path)).value if _is_uneven(item) else item for item in items]
+        tensors = as_tensors(items, field.where, self.dtype)
+        if self.dtype is not None:
+            tensors = [cast(tensor, self.dtype, field.where) for tensor in tensors]
+        shapes = np.fromiter(chain.from_iterable([tensor.shape for tensor in tensors]), np.int64).reshape(
+            len(items), -1
+        )
         lengths, largest = shapes[:, 0].copy(), shapes.max(0)
         kept = padding.kept(lengths)
         width = padding.width(kept)
         features = np.where(shapes.min(0) < largest, round_up(largest, self.round_to), largest)[1:].tolist()
         if kept[0] == width and (shapes == (width, *features)).all():
             return torch.stack(tensors), lengths
-        fill = _fill_value(self.val, tensors[0].dtype, field.where)
-        batch = fill.to(tensors[0].device).repeat(len(tensors), width, *features)
+        fill, shape = _fill_value(self.val, tensors[0].dtype, field.where), (len(tensors), width, *features)
+        fill = fill.to(tensors[0].device)
+        if (shapes[:, 1:] == features).all():
+            rows = tensors if kept is lengths else [tensor[: padding.max_length] for tensor in tensors]
+            return _cat_with_gaps(rows, (width - kept).tolist(), fill, padding.left).view(shape), lengths
+        batch = fill.expand(shape).clone(memory_format=torch.contiguous_format)
         for row, (tensor, length) in enumerate(zip(tensors, kept.tolist(), strict=True)):
             if length:
                 along = slice(width - length, None) if padding.left else slice(length)
@@ -175,6 +185,15 @@ class Pad(SequenceCollate):
         makers = self._sibling_makers(device).items()
         offsets = column.offsets.numpy()
         return Part(read, tuple(Sibling(name, mapped(make, lengths), offsets, kind) for name, (make, kind) in makers))
+
+
+def _cat_with_gaps(rows: list[Tensor], gaps: list[int], fill: Tensor, left: bool) -> Tensor:
+    """Join rows, each with its gap of padding. This writes each place of the batch once."""
+    block = fill.expand(max(gaps), *rows[0].shape[1:]).contiguous()
+    blocks_by_gap = {gap: block[:gap] for gap in set(gaps)}
+    beside = map(blocks_by_gap.__getitem__, gaps)
+    pairs = zip(beside, rows, strict=True) if left else zip(rows, beside, strict=True)
+    return torch.cat(list(chain.from_iterable(pairs))).contiguous()
 
 
 def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) -> Tensor:

@@ -1,6 +1,7 @@
 """The gather of ragged rows into padded batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from batchloom.columns.arrays import lasting_view, upload
 from batchloom.columns.gather import Selection, row_bytes, starts_and_lengths
 from batchloom.columns.ragged import Ragged
 
-# From this many bytes a row, a Python call per row costs less than copying what is then blanked.
-WIDE_ROW_BYTES = 16 * 1024
+# From this many bytes of padding in a row, a Python call per row costs less than copying what is then blanked.
+WIDE_STRIP_BYTES = 32 * 1024
 
 
 class Padding(NamedTuple):
@@ -37,8 +38,14 @@ class Padding(NamedTuple):
         [[False, True], [True, True]]
         """
         width = self.width(kept)
-        steps = np.arange(width - 1, -1, -1, dtype=np.int32) if self.left else np.arange(width, dtype=np.int32)
-        return steps < kept.astype(np.int32)[:, None]
+        return _steps(width, not self.left)[width - kept if self.left else kept]
+
+
+@lru_cache(maxsize=1024)
+def _steps(width: int, first: bool) -> np.ndarray:
+    """Return a table whose row `edge` is `first` before that place, and the opposite from it on. It takes no room."""
+    step = (np.arange(2 * width) < width) == first
+    return as_strided(step[width:], (width + 1, width), (-1, 1), writeable=False)
 
 
 def gather_padded(column: Ragged, selection: Selection, padding: Padding, fill: Tensor) -> Iterator[Tensor]:
@@ -76,39 +83,49 @@ def _with_numpy(
     # `edges` is the place in each row's window where the padding begins or, on the left, ends.
     edges = widths.repeat(np.diff(selection.bounds)) - lengths if left else lengths
     windows_at = starts - edges if left else starts
+    # Only between these places can a batch hold padding, and in a bucket that is a narrow strip.
+    lows = np.zeros_like(widths) if left else np.minimum.reduceat(edges, firsts)
+    highs = np.maximum.reduceat(edges, firsts) if left else widths
     windowed = (
         (np.minimum.reduceat(windows_at, firsts) >= 0)
         & (np.maximum.reduceat(windows_at, firsts) + np.maximum(widths, 1) <= len(values))
-        & (widths * row_bytes(values) < WIDE_ROW_BYTES)
+        & ((highs - lows) * row_bytes(values) < WIDE_STRIP_BYTES)
+        & (row_bytes(values) > 0)
     )
-    windows = _windows(values, widest)
-    step = np.arange(2 * widest) < widest if left else np.arange(2 * widest) >= widest
-    blanks = as_strided(step[widest:], (widest + 1, widest), (-1, 1))  # row `edge` is True at that edge's padding
+    windows, blanks = _windows(values, widest), _steps(widest, left)
     plain = values.ndim == 1 and values.dtype.isnative
-    for (start, stop), width, quick in zip(selection.spans(), widths.tolist(), windowed.tolist(), strict=True):
+    # numpy blanks fastest if a position, with all its features, is one item.
+    blank = fill if plain or not row_bytes(values) else _as_items(np.full((1, 1, *values.shape[1:]), fill))[0, 0]
+    each = zip(selection.spans(), *(part.data for part in (widths, windowed, lows, highs)), strict=True)
+    for (start, stop), width, quick, low, high in each:
         if view() is not values:
             values, windows = view(), _windows(view(), widest)
         if not quick:
-            yield _row_by_row(values, starts[start:stop], lengths[start:stop], width, left, fill)
+            spans = zip(starts[start:stop].tolist(), lengths[start:stop].tolist(), strict=True)
+            rows = (values[first : first + length] for first, length in spans)
+            yield pad_rows(rows, (stop - start, width, *values.shape[1:]), left, fill)
             continue
         batch = windows[windows_at[start:stop], :width]
-        if plain:
-            np.copyto(batch, fill, where=blanks[edges[start:stop], :width])
-        else:
+        if not plain:
             batch = np.ascontiguousarray(batch, dtype=fill.dtype)
-            batch[blanks[edges[start:stop], :width]] = fill
+        if low < high:
+            (batch if plain else _as_items(batch))[:, low:high][blanks[edges[start:stop], low:high]] = blank
         yield batch
 
 
-def _row_by_row(
-    values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, width: int, left: bool, fill: np.ndarray
-) -> np.ndarray:
-    batch = np.empty((len(starts), width, *values.shape[1:]), dtype=fill.dtype)
-    for row, start, length in zip(batch, starts.tolist(), lengths.tolist(), strict=True):
+def _as_items(batch: np.ndarray) -> np.ndarray:
+    return batch.reshape(*batch.shape[:2], -1).view(f"V{row_bytes(batch[0])}")[..., 0]
+
+
+def pad_rows(rows: Iterable[np.ndarray], shape: tuple[int, ...], left: bool, fill: np.ndarray) -> np.ndarray:
+    """Copy rows one by one, and write each place of the batch once."""
+    batch, width = np.empty(shape, dtype=fill.dtype), shape[1]
+    for line, row in zip(batch, rows, strict=True):
+        length = len(row)
         if left:
-            row[: width - length], row[width - length :] = fill, values[start : start + length]
+            line[: width - length], line[width - length :] = fill, row
         else:
-            row[:length], row[length:] = values[start : start + length], fill
+            line[:length], line[length:] = row, fill
     return batch
 
 

@@ -71,6 +71,8 @@ def as_tensor(item: Any, where: str, target: torch.dtype | None = None) -> Tenso
 
 def as_tensors(items: Sequence[Any], where: str, target: torch.dtype | None = None) -> list[Tensor]:
     """Convert to tensors of one dtype and rank. An empty sample, often just `[]`, takes both from the others."""
+    if set(map(type, items)) == {Tensor} and len({(item.dtype, item.ndim, item.device) for item in items}) == 1:
+        return list(items)
     if any(getattr(item, "dtype", None) in _DOUBLE for item in items):
         target = torch.float64
     tensors = [as_tensor(item, where, target) for item in items]

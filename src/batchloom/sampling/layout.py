@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from batchloom._spans import offsets_of
 from batchloom.sampling.plan import Plan
+
+_LONG_RUN = 4096  # below this, starting a torch generator costs more than it saves
 
 
 class Layout(ABC):
@@ -30,11 +33,20 @@ def sort_by(codes: np.ndarray) -> np.ndarray:
     return np.argsort(codes.astype(np.min_scalar_type(codes.max()), copy=False), kind="stable")
 
 
+def permutation(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Torch shuffles 32-bit integers about three times as fast as numpy shuffles any."""
+    generator = torch.Generator("cpu").manual_seed(int(rng.integers(2**32)))
+    dtype = torch.int32 if count < 2**31 else torch.int64
+    return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").numpy()
+
+
 def shuffle_within(members: np.ndarray, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return a copy with each run shuffled in itself."""
     order = members.copy()
     for start, stop in pairwise(offsets.tolist()):
-        if stop - start > 1:
+        if stop - start > _LONG_RUN:
+            members[start:stop].take(permutation(stop - start, rng), out=order[start:stop], mode="wrap")
+        elif stop - start > 1:
             rng.shuffle(order[start:stop])
     return order
 
@@ -74,7 +86,7 @@ class Buckets(Layout):
         if rng is None:
             order = self._members() if self.sort_keys is None else sort_by(self.sort_keys)
         elif self.members is None:
-            order = rng.permutation(self.offsets[-1])
+            order = permutation(int(self.offsets[-1]), rng)
         else:
             order = shuffle_within(self.members, self.offsets, rng)
         if len(self.counts) == 1:  # the batches are in random order already, and the short one stays last
