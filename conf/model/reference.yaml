@@ -1,8 +1,8 @@
 # The commands pass the source's schema.
 _target_: batchloom.ReferenceTask
 width: 128
-layers: 1  # rounds of mixing each token or node with its neighbours
-dropout: 0.3  # on ragged columns
+layers: null  # rounds of mixing each token or node with its neighbours; null: 1
+dropout: null  # null: 0.3 on ragged columns, and none on the others
 lr: 0.005
 lr_half_life: 200  # steps: the rate is lr / (1 + step / lr_half_life)
 weight_decay: 0.01

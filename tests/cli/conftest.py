@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import os
 import signal
@@ -11,6 +12,14 @@ import numpy as np
 import pytest
 
 from batchloom.cli import train as train_command
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Hydra makes so many objects that searching all imported ones for cycles would slow each run by an eighth."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

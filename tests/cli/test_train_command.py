@@ -22,9 +22,10 @@ def contents(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
+# A shorter run is the start of the default run, so this asks more of it.
 @pytest.mark.parametrize(("experiment", "least"), [("tabular", 0.80), ("sequence", 0.52), ("graph", 0.80)])
 def test_bundled_experiments_learn(train, capsys, experiment, least):
-    metrics = train(f"experiment={experiment}")
+    metrics = train(f"experiment={experiment}", "trainer.max_epochs=4")
     assert metrics["test/accuracy"] >= least
     assert history()[-1]["train/loss"] < history()[0]["train/loss"]
     said = capsys.readouterr()
@@ -182,6 +183,7 @@ def test_an_interrupted_write_leaves_the_earlier_file():
         ("data=tensor ~data.source", "No data was chosen"),
         ("~model", "model"),
         ("model.dropout=2", "dropout"),
+        ("model.layers=2", "Leave layers out"),
         ("+model.depth=2", "depth"),
         ("model.lr=1e30", "diverged"),
         ("trainer.max_epochs=x", "trainer.max_epochs must be a whole number"),

@@ -89,6 +89,13 @@ def test_metrics_are_means_over_tokens_whatever_the_batches():
     assert metrics["test/loss"] == pytest.approx(torch.nn.functional.cross_entropy(output, tags).item())
 
 
+@pytest.mark.parametrize(("dropout", "varies"), [(None, False), (0.5, True)])
+def test_dense_columns_get_dropout_when_it_is_asked_for(dropout, varies):
+    model = ReferenceTask(Schema("regression", (Input("x", "numbers", width=1),)), dropout=dropout)
+    batch = {"x": torch.ones(8, 1)}
+    assert torch.equal(model(batch), model(batch)) != varies
+
+
 def test_a_checkpoint_rebuilds_the_model(tmp_path):
     model, data = example("classification")
     trainer = quiet_trainer(max_epochs=1, limit_val_batches=0)

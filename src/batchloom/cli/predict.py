@@ -41,8 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         predictions = datamodule.in_order(run.trainer().predict(run.model, datamodule=datamodule))
         answers = _answers(predictions, source.schema())
         rows = len(answers["prediction"])
-        names = source.row_names() or {"row": range(1, rows + 1)}
-        names = {f"input_{name}" if name in answers else name: list(values) for name, values in names.items()}
+        names: dict[str, Any] = source.row_names() or {"row": list(range(1, rows + 1))}
+        names = {f"input_{name}" if name in answers else name: values for name, values in names.items()}
         write(options.output, names | answers)
         say(f"Wrote {rows:,} predictions to {options.output}")
 

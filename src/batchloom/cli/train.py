@@ -51,7 +51,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     check_pairing(config, source.schema())
     datamodule = build_datamodule(config["data"], source)
     model = build(config["model"], schema=source.schema())
-    record = {"config": config, "data_hash": source.data_hash(), "source": source.state_dict()}
+    record: Config = {"config": config, "data_hash": source.data_hash(), "source": source.state_dict()}
     trainer = _trainer(config, folder, record)
     if repeat:
         earlier.say_what_changed(RunFolder(repeat), record["data_hash"])

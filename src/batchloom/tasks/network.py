@@ -19,8 +19,11 @@ class Network(nn.Module):
     It registers no buffer: DDP broadcasts those at each step, which hangs when ranks evaluate unequal batch counts.
     """
 
-    def __init__(self, schema: Schema, width: int, layers: int, dropout: float) -> None:
+    def __init__(self, schema: Schema, width: int, layers: int, dropout: float | None) -> None:
         super().__init__()
+        # Left to us, dense columns get no dropout: they have few parameters to overfit with.
+        self.dense_dropout = nn.Dropout(dropout or 0)
+        dropout = 0.3 if dropout is None else dropout
         self.schema = schema
         self.tagging = schema.task == "tagging"
         self.edges = next((column for column in schema.inputs if column.kind == "edges"), None)
@@ -40,7 +43,8 @@ class Network(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
-        features = [embed(batch[column.name]) for column, embed in zip(self.dense, self.embed_dense, strict=True)]
+        dense = zip(self.dense, self.embed_dense, strict=True)
+        features = [self.dense_dropout(embed(batch[column.name])) for column, embed in dense]
         sequences = [items(batch, self.schema, column) for column in self.ragged]
         if self.tagging:
             features = [feature.index_select(0, sequences[0].rows()) for feature in features]

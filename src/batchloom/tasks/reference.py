@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection
 
-from batchloom._checks import integer
+from batchloom._checks import integer, optional_integer
 from batchloom.sources.base import Input, Schema
 from batchloom.tasks.layout import items
 from batchloom.tasks.network import Network
@@ -27,6 +27,9 @@ class ReferenceTask(LightningModule):
     It logs `train/loss` and, for `val` and `test`, `loss` with `accuracy` (per token when tagging) or with `rmse` and
     `mae` in the file's units. A label that training never saw counts as wrong, and stays out of the loss.
 
+    `layers` is the rounds of mixing each token or node with its neighbours, one by default. `dropout` defaults to 0.3
+    on ragged columns and to none on the others; a given rate applies to all.
+
     The learning rate is `lr / (1 + step / lr_half_life)`. It does not depend on the run's length, so a finished run
     can be resumed with more epochs.
     """
@@ -36,8 +39,8 @@ class ReferenceTask(LightningModule):
         schema: Schema | Mapping[str, Any],
         *,
         width: int = 128,
-        layers: int = 1,
-        dropout: float = 0.3,
+        layers: int | None = None,
+        dropout: float | None = None,
         lr: float = 0.005,
         lr_half_life: int = 200,
         weight_decay: float = 0.01,
@@ -49,14 +52,16 @@ class ReferenceTask(LightningModule):
         self.settings: dict[str, Any] = {
             "schema": asdict(schema),  # Plain values, so that checkpoints load with weights_only=True.
             "width": integer("width", width),
-            "layers": integer("layers", layers, minimum=0),
-            "dropout": _number("dropout", dropout, below=1),
+            "layers": optional_integer("layers", layers, 0),
+            "dropout": None if dropout is None else _number("dropout", dropout, below=1),
             "lr": _number("lr", lr),
             "lr_half_life": integer("lr_half_life", lr_half_life),
             "weight_decay": _number("weight_decay", weight_decay),
         }
+        if layers is not None and not any(column.ragged for column in schema.inputs):
+            raise ValueError("layers mix the items of ragged columns, but the data has none. Leave layers out.")
         self.save_hyperparameters(self.settings, logger=False)
-        self.network = Network(schema, width, layers, dropout)
+        self.network = Network(schema, width, 1 if layers is None else layers, dropout)
         self.train_loss = _mean()
         self.val_metrics, self.test_metrics = self._metrics("val/"), self._metrics("test/")
 
