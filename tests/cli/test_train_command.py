@@ -78,8 +78,8 @@ def test_arrays_train(train):
     [
         "data.source.val_fraction=0",
         "trainer.precision=bf16-mixed",
-        "trainer.accumulate_grad_batches=3 trainer.gradient_clip_val=1.0",
-        "trainer.limit_train_batches=5",
+        "trainer.accumulate_grad_batches=3 trainer.gradient_clip_val=1.0 trainer.max_epochs=11",
+        "trainer.limit_train_batches=8 trainer.max_epochs=8",
         "trainer.limit_val_batches=0",
         "trainer.max_steps=40",
         "+trainer.val_check_interval=5",
