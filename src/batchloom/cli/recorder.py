@@ -57,9 +57,8 @@ class Recorder(Checkpoint):
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
         due = self._step - self._saved_step >= self._every
         stops = trainer.should_stop or self._step == trainer.max_steps
-        # A resumed run would lose the gradients of an open accumulation window, and skip a validation that was due.
-        validates = (batch_idx + 1) % (trainer.val_check_batch or math.inf) == 0
-        if self.mid_epoch and (stops or (stepped and due and not validates)):
+        # A resumed run would lose the gradients of an open accumulation window.
+        if self.mid_epoch and (stops or (stepped and due)):
             self._save_last(trainer)
         self._clock = _clock()
 
@@ -82,7 +81,7 @@ class Recorder(Checkpoint):
             self._folder.write_history(self.history)
             scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
             pl_module.print(f"epoch {trainer.current_epoch}  {scores}")
-        # Where max_steps cut the epoch short, the Trainer already counts it as done: keep the batch's checkpoint.
+        # Where a stop cut the epoch short, keep the batch's checkpoint: its history lacks this partial epoch.
         if not self.mid_epoch:
             self._save_last(trainer)
         self._clock = _clock()

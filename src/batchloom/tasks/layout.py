@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchloom import FlatBatch
+from batchloom.collate.flat import FlatBatch
 from batchloom.sources.base import Input, Schema
 
 
