@@ -5,6 +5,7 @@ import random
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import Checkpoint
 
 import batchloom as bl
 
@@ -101,6 +102,15 @@ class Model(lightning.LightningModule):
     def weights(self):
         return torch.nn.utils.parameters_to_vector(self.parameters()).tolist()
 
+    def events_after(self, path, count):
+        """Return the events that a run resumed from `path` must have. An epoch's last step stands for its end."""
+        rest = self.events[count:]
+        if path.stem.endswith("step") and self.automatic_optimization:
+            following = next((place for place, event in enumerate(rest) if event[0] != "validation"), None)
+            if following is not None and rest[following][0] == "end":
+                return rest[following + 1 :]
+        return rest
+
     def epochs(self):
         """Return each epoch's batches."""
         found = {}
@@ -112,7 +122,7 @@ class Model(lightning.LightningModule):
 def trainer(**options):
     quiet = {
         "logger": False,
-        "enable_checkpointing": False,
+        "enable_checkpointing": any(isinstance(each, Checkpoint) for each in options.get("callbacks", ())),
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
@@ -129,7 +139,7 @@ def flat(batches):
     return [row for batch in batches for row in batch]
 
 
-class SaveEverywhere(lightning.Callback):
+class SaveEverywhere(Checkpoint):
     """Saves after each optimizer step, validation and epoch. `saved` has each path, with the events before it."""
 
     def __init__(self, folder):
@@ -138,7 +148,7 @@ class SaveEverywhere(lightning.Callback):
     def save(self, trainer, model, name):
         path = self.folder / f"{len(self.saved)}-{name}.ckpt"
         trainer.save_checkpoint(path)
-        self.saved.append((path, len(model.events) + (name == "epoch")))  # the model's hook comes after this one
+        self.saved.append((path, len(model.events)))
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or batch_idx + 1 == trainer.num_training_batches:

@@ -175,7 +175,7 @@ def resume(options, folder):
     unbroken = run(None, saver)
     for path, events in saver.saved:
         resumed = run(path)
-        assert resumed.events == unbroken.events[events:], path.name
+        assert resumed.events == unbroken.events_after(path, events), path.name
         assert resumed.weights() == unbroken.weights(), path.name
 
 

@@ -65,6 +65,16 @@ def test_evaluation_repeats_even_with_random_samplers_and_samples():
     assert torch.equal(bl.cat(batch["x"] for batch in loader), bl.cat(batch["x"] for batch in loader))
 
 
+def test_a_datamodule_prints_its_sizes():
+    data = bl.TensorDataModule(columns(), bl.Splits(near=columns(3)), batch_size=4)
+    assert str(data) == "TensorDataModule(train: 19 rows in 5 batches; val 'near': 3 rows in 1 batches)"
+
+
+def test_a_data_frame_is_refused():
+    with pytest.raises(TypeError, match="DataFrame"):
+        bl.DatasetDataModule(pytest.importorskip("pandas").DataFrame({"a": range(9)}), batch_size=4)
+
+
 def test_a_datamodule_pickles_after_a_fit():
     data = bl.TensorDataModule(columns(), sampler=bl.LengthBuckets(4))
     steps = fit(data, max_epochs=1).steps
@@ -83,6 +93,8 @@ def test_a_datamodule_pickles_after_a_fit():
         ({"on_device": True, "pin_memory": True}, "Turn pin_memory off"),
         ({"sampler": OwnSampler}, "Set it in the function"),
         ({"sampler": [[0]]}, "evaluation only"),
+        ({"sampler": torch.utils.data.RandomSampler(range(19))}, "Wrap it in BatchSampler"),
+        ({"sampler": lambda rows: [[0, 1, 1]], "batch_size": None, "val": columns()}, "val: .*drops 17 and repeats 1"),
         ({"sampler": bl.LengthBuckets}, "Give an instance"),
         ({"train": None, "val": columns(), "weights": [1] * 19}, "no train split"),
         ({"train": None, "val": columns(), "sampler": [[0]]}, "no train split"),
@@ -145,7 +157,7 @@ def test_in_order_names_several_sets(sets):
         (lambda batch: batch["row"], {"limit_predict_batches": 2}, "got 2 predictions"),
         (lambda batch: {"loss": batch["y"].mean()}, {}, r"prediction\['loss'\].*one entry per row"),
         (lambda batch: [batch["y"]] * 2, {"rows": columns(4), "sampler": bl.StandardBatches(2)}, "rows or fields"),
-        (lambda batch: batch["row"], {"sampler": lambda rows: [[0, 1]]}, "2 of 19 rows"),
+        (lambda batch: [[1, 2], [3, 4]], {"rows": columns(4), "sampler": bl.StandardBatches(2)}, "rows or fields"),
     ],
 )
 def test_in_order_refuses_what_it_cannot_match_to_rows(step, options, message):

@@ -1,7 +1,7 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from training import STRATEGIES, Augmented, Model, OwnSampler, SaveEverywhere, columns, fit, flat, samples, trainer
 
@@ -20,7 +20,7 @@ def check_every_position(folder, make_data, make_model=Model, callbacks=(), **op
     for path, events in saver.saved:
         resumed = fit(make_data(), make_model(), path, callbacks=list(callbacks), **options)
         if resumed.steps or "max_steps" not in options:  # at max_steps, Lightning stops before any hook
-            assert resumed.events == unbroken.events[events:], path.name
+            assert resumed.events == unbroken.events_after(path, events), path.name
         assert resumed.weights() == unbroken.weights(), path.name
 
 
@@ -65,6 +65,66 @@ def test_data_options_resume_from_every_position(tmp_path, make_data):
     check_every_position(tmp_path, make_data, max_epochs=2)
 
 
+class Manual(Model):
+    def __init__(self):
+        super().__init__(scheduler="epoch")
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.lr_schedulers().step()
+
+
+def test_a_scheduler_stepped_by_hand_resumes_from_every_position(tmp_path):
+    check_every_position(tmp_path, tensors, Manual)
+
+
+class Collecting(Model):
+    def on_fit_start(self):
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.losses.append(loss.detach())
+        self.log("loss", loss, on_step=False, on_epoch=True, batch_size=1)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.losses).mean())
+        self.losses.clear()
+
+
+def test_hooks_that_need_the_epochs_batches_resume_from_every_step(tmp_path):
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1)
+    unbroken = fit(tensors(), Collecting(), max_epochs=2, callbacks=[saver])
+    paths = list(tmp_path.iterdir())
+    assert len(paths) == 6
+    for path in paths:
+        resumed = fit(tensors(), Collecting(), path, max_epochs=2, callbacks=[EarlyStopping("loss")])
+        assert resumed.weights() == unbroken.weights()
+
+
+@pytest.mark.parametrize("step", range(1, 6))
+def test_a_batch_that_was_interrupted_runs_again(tmp_path, step):
+    class Failing(Model):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == step:
+                raise InterruptedError
+            return super().training_step(batch, batch_idx)
+
+    unbroken, runner = fit(tensors(), max_epochs=2), trainer(max_epochs=2)
+    with pytest.raises(InterruptedError):
+        runner.fit(Failing(), datamodule=tensors())
+    runner.save_checkpoint(tmp_path / "a.ckpt")
+    resumed = fit(tensors(), ckpt_path=tmp_path / "a.ckpt", max_epochs=2)
+    assert (resumed.steps, resumed.weights()) == (unbroken.steps[step:], unbroken.weights())
+
+
 def test_dropout_repeats_with_the_callback_only(tmp_path):
     check_every_position(tmp_path, tensors, lambda: Model(dropout=0.5), [bl.SeedEachStep()], max_epochs=2)
     with pytest.raises(AssertionError):
@@ -79,7 +139,7 @@ def test_checkpoints_of_resumed_runs_resume(tmp_path):
         resumed = fit(tensors(7), Model(scheduler="epoch"), path, callbacks=[second], max_epochs=3)
         for later, events in second.saved:
             again = fit(tensors(7), Model(scheduler="epoch"), later, max_epochs=3)
-            assert again.events == resumed.events[events:]
+            assert again.events == resumed.events_after(later, events)
             assert again.weights() == unbroken.weights()
 
 
@@ -88,7 +148,7 @@ def test_checkpoints_of_resumed_runs_resume(tmp_path):
 def test_a_run_stopped_by_max_steps_goes_on_in_the_same_epoch(tmp_path, steps, saver):
     unbroken = fit(tensors(), Model(scheduler="epoch"), max_steps=8)
     callback = ModelCheckpoint(tmp_path)
-    stopped = fit(tensors(), Model(scheduler="epoch"), max_steps=steps, callbacks=[callback], enable_checkpointing=True)
+    stopped = fit(tensors(), Model(scheduler="epoch"), max_steps=steps, callbacks=[callback])
     if saver == "after fit":
         stopped.trainer.save_checkpoint(callback.best_model_path)
     resumed = fit(tensors(), Model(scheduler="epoch"), callback.best_model_path, max_steps=8)
@@ -146,6 +206,16 @@ def test_a_change_is_refused_in_mid_epoch_and_allowed_at_its_end(saved, change):
     expected = [step for step in fit(CHANGES[change](), max_epochs=2).steps if step[0] == 1]
     for position in ("last step", "validation", "epoch"):
         assert fit(CHANGES[change](), ckpt_path=saved[position], max_epochs=2).steps == expected, position
+
+
+def test_another_class_resumes_from_an_epochs_end_only(saved):
+    class Renamed(bl.TensorDataModule):
+        pass
+
+    for position in (1, "last step"):
+        with pytest.raises(ValueError, match="no place for Renamed"):
+            fit(Renamed(columns(), batch_size=4), ckpt_path=saved[position], max_epochs=2)
+    assert len(fit(Renamed(columns(), batch_size=4), ckpt_path=saved["epoch"], max_epochs=2).steps) == 5
 
 
 def test_other_data_can_be_tested_from_a_mid_epoch_checkpoint(saved):

@@ -13,7 +13,14 @@ from batchloom._checks import integer, optional_integer
 from batchloom.datamodules import ordering, trainer_state
 from batchloom.datamodules.ranks import check_ranks_agree
 from batchloom.datamodules.splits import Splits, parts_of
-from batchloom.datamodules.supply import SPLITS, LoaderCache, is_own_instance, keys_for, sampler_for
+from batchloom.datamodules.supply import (
+    SPLITS,
+    LoaderCache,
+    check_each_row_once,
+    is_own_instance,
+    keys_for,
+    sampler_for,
+)
 from batchloom.datamodules.weighting import LossWeights
 from batchloom.loaders.base import STATE_VERSION, Loader, check_version
 from batchloom.loaders.transfer import to_device
@@ -49,6 +56,15 @@ class PlannedDataModule(LightningDataModule):
         self._check_options()
         for split in self._given():
             self._loaders(split)
+
+    def __str__(self) -> str:
+        # Lightning's own fails on loaders that are not DataLoaders.
+        sizes = (
+            f"{_where(split, name)}: {len(loader.dataset):,} rows in {len(loader):,} batches"
+            for split in self._given()
+            for name, loader in self._loaders(split).items()
+        )
+        return f"{type(self).__name__}({'; '.join(sizes)})"
 
     @property
     def batch_size(self) -> int | None:
@@ -202,6 +218,7 @@ class PlannedDataModule(LightningDataModule):
             option = "A batch sampler instance serves" if self.weights is None else "weights serve"
             raise ValueError(f"{option} training only, but there is no train split. Add one, or leave the option out.")
         if given == ["train"] and is_own_instance(self.sampler) and self._batch_size is not None:
+            self._training_loader()  # what is no batch sampler at all gets its own message
             raise ValueError("Beside a batch sampler instance, batch_size serves evaluation only. Leave it out.")
 
     def _training_loader(self) -> Loader:
@@ -238,7 +255,7 @@ class PlannedDataModule(LightningDataModule):
 
     def _make_loader(self, split: str, data: Any, keys: Any, options: dict[str, Any], found_keys: Any) -> Loader:
         sampler = sampler_for(split, self.sampler, self._batch_size, self._training_loader)
-        return self._loader_class(
+        loader: Loader = self._loader_class(
             data,
             sampler,
             shuffle=split == "train" and isinstance(sampler, Strategy),  # a user's own sampler keeps its order
@@ -246,6 +263,9 @@ class PlannedDataModule(LightningDataModule):
             keys=found_keys if keys is None else keys,
             **options,
         )
+        if split != "train" and not isinstance(sampler, Strategy):
+            check_each_row_once(loader)
+        return loader
 
 
 def _where(split: str, name: str | None) -> str:

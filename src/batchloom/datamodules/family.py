@@ -1,5 +1,6 @@
 """The DataModules: over columns, over datasets, and over a source."""
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -143,13 +144,23 @@ class SourceDataModule(TensorDataModule):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "source": self.source.state_dict()}
+        return {**super().state_dict(), "source": self.source.state_dict(), "training_rows": self._training_rows()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
         if "source" in state_dict and state_dict["source"] != self.source.state_dict():
             self.source.load_state_dict(state_dict["source"])
-            self.train, self.val, self.test, self.predict = map(self.source.splits().get, SPLITS)
+            vars(self).update(self.source.splits())
             if self._balanced:
                 self.weights = balanced_weights(self.source.classes())
         super().load_state_dict(state_dict)
+        trained_on, now = state_dict.get("training_rows"), self._training_rows()
+        if trained_on and now and trained_on != now and (self.val is not None or self.test is not None):
+            warnings.warn(
+                "The training rows are not those of the checkpoint. A changed file is split afresh, so the model may "
+                "have trained on rows that now validate or test it. Give those splits files of their own.",
+                stacklevel=2,
+            )
+
+    def _training_rows(self) -> str | None:
+        return None if self.train is None else self._training_loader()._values

@@ -29,10 +29,7 @@ def in_order(predictions: Any, loader: Loader) -> Any:
             )
         batches[rank :: sampler.world_size] = share
 
-    rows, places = np.unique(plan.order, return_index=True)
-    if len(rows) < len(loader.dataset):
-        raise ValueError(f"The batch sampler yields {len(rows)} of {len(loader.dataset)} rows. Make it yield them all.")
-    sizes = plan.sizes.tolist()
+    places, sizes = plan.order.argsort(), plan.sizes.tolist()
     return tree.fold_many(
         batches,
         lambda items, path: _ordered(items, sizes, places, _name(path)),
@@ -44,6 +41,10 @@ def _name(path: tree.Path) -> str:
     return tree.name(path).replace("data", "prediction", 1)
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
+
+
 def _lists_rows(items: Sequence[Any], sizes: list[int]) -> bool:
     """Tell a list with an entry for each row from a container of fields."""
     if type(items[0]) not in (list, tuple):
@@ -53,9 +54,9 @@ def _lists_rows(items: Sequence[Any], sizes: list[int]) -> bool:
         return True
     if type(items[0]) is tuple or [len(item) for item in items] != sizes:
         return False
-    if len(set(sizes)) == 1 and all(tuple(getattr(entry, "shape", ()))[:1] == (sizes[0],) for entry in entries):
+    if len(set(sizes)) == 1 and all(_shape(entry)[:1] == (sizes[0],) for entry in entries):
         raise ValueError(
-            f"A prediction is a list of {sizes[0]} tensors of length {sizes[0]}, which could be rows or fields. "
+            f"A prediction is a list of {sizes[0]} sequences of length {sizes[0]}, which could be rows or fields. "
             "Return fields as a tuple or dict, and rows as one tensor."
         )
     return True
@@ -66,8 +67,7 @@ def _ordered(items: Sequence[Any], sizes: list[int], places: np.ndarray, where: 
         return None
     items = [item.unbind() if isinstance(item, Tensor) and item.is_nested else item for item in items]
     for item, size in zip(items, sizes, strict=True):
-        shape = (len(item),) if isinstance(item, list | tuple) else tuple(getattr(item, "shape", ()))
-        if shape[:1] != (size,):
+        if (shape := _shape(item))[:1] != (size,):
             raise ValueError(
                 f"{where} is a {type(item).__name__} of shape {list(shape)} in a batch of {size} rows. "
                 "Make predict_step return one entry per row: along a tensor's first axis, or in a list."

@@ -35,6 +35,15 @@ def sampler_for(split: str, sampler: Any, batch_size: int | None, training: Call
     return StandardBatches(batch_size)
 
 
+def check_each_row_once(loader: Loader) -> None:
+    counts = np.bincount(loader.sampler.plan(0).order, minlength=len(loader.dataset))
+    if (counts != 1).any():
+        raise ValueError(
+            f"Evaluation needs each row once, but the batch sampler drops {(counts == 0).sum()} and repeats "
+            f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance."
+        )
+
+
 def keys_for(keys: Any, split: str, name: str | None) -> Any:
     if keys is None:
         return None

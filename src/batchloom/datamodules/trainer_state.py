@@ -53,6 +53,7 @@ class FitDriver:
         self._datamodule = datamodule
         self._logged_steps: int | None = None
         self._own_pass: tuple[int, int] | None = None
+        self._prepared = False
 
     @property
     def active(self) -> bool:
@@ -67,6 +68,12 @@ class FitDriver:
         if not any(getattr(each, "gi_running", False) for each in passes) or this_pass == self._own_pass:
             return plan_epoch(trainer), 0  # a callback looks, or a CombinedLoader cycles
         self._own_pass = this_pass
+        if trainer.fit_loop.restarted_mid_epoch and not self._prepared:
+            raise ValueError(
+                f"Cannot resume within an epoch: the checkpoint holds no place for {type(self._datamodule).__name__}. "
+                "Lightning stores it under the DataModule's class name, so use the class that wrote it (with "
+                "super().state_dict() in any override), or a checkpoint from on_train_epoch_end."
+            )
         if self._logged_steps is not None:
             loop._batches_that_stepped, self._logged_steps = self._logged_steps, None
         return plan_epoch(trainer), 2**63 if loop.batch_progress.is_last_batch else fetcher.fetched
@@ -74,46 +81,44 @@ class FitDriver:
     def prepare_resume(self, state: Mapping[str, Any], loader: Loader) -> None:
         """Put the loop counters of the checkpoint being loaded into a form from which Lightning goes on exactly.
 
-        Left alone, it would skip the hooks around an epoch's last batch and miscount the epochs after it, skip a
-        validation that was due, and lose an epoch's order after a stop at `max_steps`.
+        Left alone, it would miscount the epochs after one's last batch, skip a validation that was due, and lose an
+        epoch's order after a stop at `max_steps`.
         """
-        loaded = self._datamodule.trainer._checkpoint_connector._loaded_checkpoint
-        loop = loaded.get("loops", {}).get("fit_loop")
+        trainer, self._prepared = self._datamodule.trainer, True
+        loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
         if loop is None or not loop["epoch_progress"]["total"]["started"]:
             return
         epochs, steps = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         whole, closed = state["done"] >= state["batches"], epochs["total"]["processed"] == epochs["total"]["started"]
-        self._logged_steps = loop["epoch_loop.state_dict"]["_batches_that_stepped"]
+        in_batch_end = steps["total"]["completed"] < steps["total"]["processed"]
+        uncounted = not closed and steps["current"]["ready"] == steps["current"]["processed"] > 0
+        self._logged_steps = loop["epoch_loop.state_dict"]["_batches_that_stepped"] + uncounted
+        for counts in (steps["total"], steps["current"]):
+            _set_all(counts, counts["processed"])
 
-        if closed and whole:
-            for counts in epochs.values():
-                counts["completed"] = counts["processed"]
+        # After the last batch, Lightning leaves out the epoch's end, whose hooks would find no batch's output.
+        # Under manual optimisation they must run all the same: schedulers step there.
+        over = whole and (closed or (in_batch_end and trainer.lightning_module.automatic_optimization))
+        for counts in epochs.values():
+            counts["processed"] = counts["completed"] = counts["started"] - (not over)
+        steps["is_last_batch"] = whole and not over
+        if over:
             _set_all(steps["current"], 0)
-            steps["is_last_batch"] = False
             return
-        if closed:
-            for counts in epochs.values():
-                counts["processed"] = counts["completed"] = counts["started"] - 1
-        elif steps["current"]["ready"] == steps["current"]["processed"] > 0:
-            self._logged_steps += 1
+        if steps["current"]["processed"] == state["batches"]:
+            _set_all(steps["current"], len(loader))
 
         validation = loop["epoch_loop.val_loop.batch_progress"]
-        before_validation = steps["total"]["completed"] < steps["total"]["processed"]
         _set_all(validation["total"], 0)
-        if before_validation or validation["current"]["completed"] < validation["current"]["ready"]:
+        if in_batch_end or validation["current"]["completed"] < validation["current"]["ready"]:
             # Lightning runs a validation that is due only if it looks interrupted.
             _set_all(validation["current"], 0)
             validation["total"].update(ready=1, started=1)
             validation["is_last_batch"] = False
-        for counts in (steps["total"], steps["current"]):
-            counts["completed"] = counts["processed"]
-        if whole:
-            steps["is_last_batch"] = True
-            if steps["current"]["processed"] == state["batches"]:
-                _set_all(steps["current"], len(loader))
 
     def finish(self) -> None:
         self._logged_steps = self._own_pass = None
+        self._prepared = False
 
 
 def _set_all(counts: dict[str, int], value: int) -> None:

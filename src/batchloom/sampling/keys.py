@@ -52,6 +52,8 @@ def key_function(key: Key) -> Callable[[Any], Any]:
 
 
 def dataset_length(dataset: Any) -> int:
+    if type(dataset).__name__ == "DataFrame":
+        raise TypeError("A DataFrame is indexed by column. Give its columns, as arrays, to a TensorDataModule.")
     """Return the row count of a map-style dataset, and refuse any other kind."""
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
