@@ -7,7 +7,7 @@ hydra:
   run:
     dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${hydra.run.dir}
   # Hydra would write its copy of the config before the command can refuse a folder that holds another run.
   output_subdir: null
   help:

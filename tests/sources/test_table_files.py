@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import duckdb
@@ -75,7 +76,9 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_equals_the_clean_one(write, result, clean, name):
-    assert result(write(SAVED[name], name)) == clean
+    expected = deepcopy(clean)  # the state also notes the decimal mark, to check later files against it
+    expected[1]["layout"]["decimal_commas"] = name in ("decimal-commas.csv", "quoted-decimal-commas.csv", "excel.csv")
+    assert result(write(SAVED[name], name)) == expected
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,14 @@ _MISTAKES = (
 )
 # Warnings whose advice is for Python code, which the user of a command cannot change.
 _FOR_PROGRAMMERS = ("GPU available but not used", "You defined a `validation_step`", ".*LeafSpec.*is deprecated")
+# The library words its advice for Python.
+_FIXES = {
+    "or use StandardBatches": "data/sampler=standard",
+    "as Pad(max_length=...) does": "data/collate=pad data.collate.max_length=LENGTH",
+    "Set target to": "data.source.target=COLUMN",
+    "or set encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
+    "Set decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
+}
 _LEVELS = {"batchloom": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
 
 
@@ -89,7 +98,13 @@ def _cause(error: BaseException) -> str:
         return _cause(error.__cause__)
     if isinstance(error, OverrideParseException) and "=" in error.override:
         return (
-            f"Cannot read the override {error.override}. A value with =, a space or a non-ASCII letter needs inner"
+            f"Cannot read the override {error.override}. A value with =, ~, a space or a non-ASCII letter needs inner"
             " quotes, as in \"data.source.path='a=b.csv'\"."
         )
-    return str(error).replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
+    text = str(error).replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
+    if unknown := re.match(r"Could not override '([^'/]+)'\.\nTo append", text):
+        return (
+            f"There is no setting {unknown[1]!r}. Run the command with --help to list them. An argument that the "
+            "settings leave out, such as one of the Trainer's, is added with a + in front."
+        )
+    return " ".join([text, *(f"On the command line: {fix}" for sign, fix in _FIXES.items() if sign in text)])

@@ -68,6 +68,18 @@ def check_resumable(checkpoint: Mapping[str, Any], config: Mapping[str, Any], pa
         )
 
 
+def check_batching(checkpoint: Mapping[str, Any], config: Mapping[str, Any], same_folder: bool) -> None:
+    """Name a change of seed or batching. In the run's own folder, it would leave a record of a run that never was."""
+    if not (changes := _changes(_batching(checkpoint["batchloom"]["config"]), _batching(config))):
+        return
+    if same_folder:
+        raise ValueError(
+            f"These settings would replace those that the run was trained with: {changes}. Add repeat=RUN_FOLDER to "
+            "keep them, or leave hydra.run.dir out to go on in a new folder."
+        )
+    say(f"The settings differ from the checkpoint's: {changes}.")
+
+
 def check_same_data(checkpoint: Mapping[str, Any], data_hash: str, path: Path) -> None:
     if checkpoint["batchloom"]["data_hash"] == data_hash:
         return
@@ -83,6 +95,15 @@ def _fixed(config: Mapping[str, Any]) -> dict[str, Any]:
     source = {name: value for name, value in (config["data"].get("source") or {}).items() if not is_path(name)}
     parts = {"model": config["model"], "data.source": source}
     return {f"{part}.{name}": value for part, settings in parts.items() for name, value in settings.items()}
+
+
+def _batching(config: Mapping[str, Any]) -> dict[str, Any]:
+    found = {"seed": config["seed"]}
+    for name in ("batch_size", "seed", "weights", "sampler", "collate"):
+        value = config["data"].get(name)
+        parts = {f".{key}": part for key, part in value.items()} if isinstance(value, Mapping) else {"": value}
+        found |= {f"data.{name}{key}": part for key, part in parts.items()}
+    return found
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -49,7 +49,7 @@ class RunFolder:
             if file.exists():
                 raise ValueError(
                     f"{self.path} already holds {file.name}, and no run overwrites another. Choose another folder"
-                    f" with hydra.run.dir=FOLDER, or continue the run there with ckpt_path={self.last}."
+                    f" with hydra.run.dir=FOLDER, or continue that run with repeat={self.path} ckpt_path={self.last}."
                 )
 
     def claim(self) -> None:

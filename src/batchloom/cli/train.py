@@ -47,7 +47,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if not continues:
         folder.check_free()
 
-    source = _source(config, resume)
+    source = _source(config, resume, continues)
     check_pairing(config, source.schema())
     datamodule = build_datamodule(config["data"], source)
     model = build(config["model"], schema=source.schema())
@@ -74,7 +74,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if is_first_rank():
         write_json(folder.metrics, metrics)
     say_metrics(metrics)
-    if repeat:
+    if repeat and repeat.resolve() != folder.path.resolve():
         earlier.say_if_identical(RunFolder(repeat), metrics)
     say(f"The run is in {folder.path}")
 
@@ -83,13 +83,14 @@ def _path(value: Any) -> Path | None:
     return None if value is None else Path(str(value)).expanduser().absolute()
 
 
-def _source(config: Config, resume: Path | None) -> Source:
+def _source(config: Config, resume: Path | None, continues: bool) -> Source:
     data = config["data"]
     data["source"] = with_absolute_paths(data.get("source") or {})
     source = build_source(data)
     if resume:
         checkpoint = read_checkpoint(resume)
         earlier.check_resumable(checkpoint, config, resume)
+        earlier.check_batching(checkpoint, config, continues)
         source.load_state_dict(checkpoint["batchloom"]["source"])
         earlier.check_same_data(checkpoint, source.data_hash(), resume)
     return source

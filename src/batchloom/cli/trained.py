@@ -23,7 +23,22 @@ def make_parser(name: str, description: str, file_help: str) -> ArgumentParser:
     parser.add_argument("file", type=Path, nargs="?", help=file_help)
     parser.add_argument("--batch-size", type=int, metavar="ROWS", help="lower it if memory runs out")
     parser.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu", help="where to compute (default: cpu)")
+    spelling = parser.add_argument_group("how a new table is written, where that differs from the training file")
+    spelling.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1252")
+    spelling.add_argument("--decimal-comma", choices=("true", "false"), help="true for 1.234,5 and false for 1,234.5")
+    spelling.add_argument("--quoted", choices=("true", "false"), help="false where quotes are ordinary text")
     return parser
+
+
+def _as_written(source: dict[str, Any], options: Namespace) -> dict[str, Any]:
+    """Return the run's source settings, with the options that say how the new file is written."""
+    flags = {name: getattr(options, name) == "true" for name in ("decimal_comma", "quoted") if getattr(options, name)}
+    given = flags | ({"encoding": options.encoding} if options.encoding else {})
+    if given and (options.file is None or source["_target_"] != "batchloom.TableSource"):
+        raise ValueError(f"--{min(given).replace('_', '-')} is for a new table file. Give one, or leave it out.")
+    if options.file and not options.encoding and source.get("encoding", "utf-8") != "utf-8":
+        say(f"Reading {options.file} as {source['encoding']}, as in training. If it is not, add --encoding NAME.")
+    return source | given
 
 
 class TrainedRun:
@@ -37,7 +52,7 @@ class TrainedRun:
             raise ValueError(f"{self.path} holds a {model!r}. This command runs the reference model only.")
         self.data = config["data"]
         check_stored(self.data["source"], self.path)
-        self.source = build_source(self.data)
+        self.source = build_source({"source": _as_written(self.data["source"], options)})
         self.source.load_state_dict(self.record["source"])
         self.model = ReferenceTask(**checkpoint["hyper_parameters"])
         self.model.load_state_dict(checkpoint["state_dict"])

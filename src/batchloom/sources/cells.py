@@ -38,14 +38,17 @@ def _is_list(cell: str) -> str:
 
 
 class Cells:
-    def __init__(self, table: Loaded, missing: Sequence[str], decimal_comma: bool | None) -> None:
+    def __init__(
+        self, table: Loaded, missing: Sequence[str], decimal_comma: bool | None, trained_on_commas: bool
+    ) -> None:
         self._table, self._db = table, table.db
         self._db.execute("SET VARIABLE missing = $words", {"words": ["", *missing]})
         # A code such as -999 is written -999.0 in a column of floats.
         codes = [float(word) for word in missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
         self._db.execute("SET VARIABLE missing_codes = $codes::DOUBLE[]", {"codes": codes})
         self._has_codes = bool(codes)
-        self._decimal_comma = decimal_comma
+        self._decimal_comma, self._trained_on_commas = decimal_comma, trained_on_commas
+        self.found_decimal_commas = False
 
     def place(self, row: int) -> str:
         return f"{self._table.place(row)} of {self._table.path}"
@@ -91,6 +94,7 @@ class Cells:
     def numbers(self, names: Sequence[str]) -> dict[str, Column]:
         """Read the columns together, because a file has one decimal mark."""
         comma = self._decimal_comma is None and self._shows_decimal_commas(names)
+        self.found_decimal_commas = comma
         return {name: self._numbers(name, comma) for name in names}
 
     def distinct_numbers(self, name: str) -> np.ndarray:
@@ -129,7 +133,7 @@ class Cells:
             grouped = matches(cell, _THOUSANDS.format(group=group, mark=mark))
             plain = f"""replace(CASE WHEN {grouped} THEN regexp_replace({cell}, '[^-0-9{mark}]', '', 'g')
                 WHEN NOT contains({cell}, '{group}') THEN {cell} END, ',', '.')"""
-        elif self._table.separator not in (None, ","):
+        elif self._table.separator not in (None, ",") or (self._table.separator and self._trained_on_commas):
             self._check_thousands_points(name)
         values = self._fetch(self._number(cell, plain))
         if len(bad := np.flatnonzero(np.abs(values) > MAX_NUMBER)):
@@ -174,13 +178,13 @@ class Cells:
         """A file that commas do not separate may come from a place where 950 and 1.200 may well be whole numbers."""
         cell = self._table.columns[name]
         grouped = matches(cell, r"[-+]?[1-9]\d{0,2}\.\d{3}")
-        small = matches(cell, r"[-+]?\d{1,3}")
+        small = matches(cell, r"[-+]?\d+" if self._trained_on_commas else r"[-+]?\d{1,3}")
         row = self._first(grouped)
         others = f"NOT ({grouped} OR {small} OR {cell} IN {_MISSING})"
         if row is None or self._first(others) is not None:
             return
         fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
-        if self._first(small) is not None:
+        if self._trained_on_commas or self._first(small) is not None:
             raise self._stray(name, row, fix)
         if self._table.separator == ";":
             log.warning("%s", self._stray(name, row, f"It is read as a decimal point. {fix}"))

@@ -30,6 +30,9 @@ class FittedSource(FileSource):
     ) -> None:
         self._paths = {"train": as_path("path", paths["train"])}
         self._paths |= {name: as_path(f"{name}_path", paths[name]) for name in fractions if paths[name] is not None}
+        for name, share in fractions.items():
+            if name in self._paths and share not in (0, 0.1):  # the default cannot be told from a choice
+                raise ValueError(f"{name}_fraction has no effect beside {name}_path. Leave one of them out.")
         cut = {name: share for name, share in fractions.items() if name not in self._paths}
         self._splitter = Splitter(split, split_by, cut, split_seed)
         self._roles, self._task, self._min_count = roles, task, min_count

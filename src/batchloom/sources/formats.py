@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import logging
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +14,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import duckdb
+import numpy as np
 
 from batchloom.sources.delimited import find_layout
 from batchloom.sources.headers import find_columns
 from batchloom.sources.spelling import loosely
 from batchloom.sources.sql import Database, any_of, connect, fetch, first_row
+
+log = logging.getLogger(__name__)
 
 _SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
@@ -195,6 +199,9 @@ def _load_delimited(
         if fault := layout.fault():
             raise ValueError(f"Cannot read {path}. {fault}") from None
         raise
+
+    if len(every) == 1 and (blank := (~np.trim_zeros(fetch(db, "f0 IS NOT NULL", rows, parameters), "b")).sum()):
+        log.warning("Skipped %d blank line(s) of %s. Where one stands for a missing value, write NA.", blank, path.name)
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
     if layout.separator == "\t" and quoted is None:

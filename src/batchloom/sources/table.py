@@ -102,13 +102,13 @@ class TableSource(FittedSource):
         with load(path, wanted, self._encoding, self._quoted) as table:
             if target and (same := table.same_column(target[0], inputs)):
                 raise target_as_input(same)
-            cells = Cells(table, self._missing, self._decimal_comma)
+            cells = Cells(table, self._missing, self._decimal_comma, bool(layout and layout["decimal_commas"]))
             task = layout["task"] if layout else self._task or self._infer_task(cells)
             numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
             rows = Rows(
                 self._inputs(cells, numbers),
                 self._target(cells, numbers, task) if target else None,
-                {"task": task},
+                {"task": task, "decimal_commas": cells.found_decimal_commas},
                 [cells.categories(name, keep_spelling=True) for name in split_by],
             )
             keys = [cells.categories(name, keep_spelling=True) for name in roles["group_by"]]

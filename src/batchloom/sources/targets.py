@@ -22,7 +22,9 @@ def infer_task(name: str, distinct: np.ndarray) -> str:
         numbered = numbers[0] in (0, 1) and numbers[-1] - numbers[0] + 1 == len(numbers)
         task = "classification" if numbered or len(numbers) <= FEW_CLASSES else "regression"
         reason = f"it holds {len(numbers)} distinct whole numbers from {numbers[0]:g} to {numbers[-1]:g}"
-        if len(numbers) > 2:
+        if (words := np.isnan(distinct).sum()) and task == "classification":
+            reason += f", and {words} word(s) that count as classes too unless the option missing lists them"
+        if len(numbers) + words > 2:
             level = logging.WARNING
     log.log(level, "Inferred task=%s for the target %r, as %s. Set task to choose yourself.", task, name, reason)
     return task
