@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument("--device", type=torch.device, default="cpu", help="where batches must end up, such as cuda")
     parser.add_argument("--threads", type=int, default=1, help="torch's thread count (default: 1)")
-    parser.add_argument("--rounds", type=int, default=11, help="paired runs of each workload (default: 11)")
+    parser.add_argument("--rounds", type=int, default=21, help="paired runs of each workload (default: 21)")
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the rows, to try the benchmark itself")
     parser.add_argument("--chart", type=Path, help="a .png file to draw the ratios in")
     options = parser.parse_args()

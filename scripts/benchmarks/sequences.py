@@ -61,8 +61,8 @@ def padded(settings: Settings, count: int, mean: float, features: tuple[int, ...
 
     values, starts, sizes = np.asarray(column.values), column.offsets.numpy(), column.lengths.numpy()
     widths = plan.maxima(sizes).tolist()
-    windows = sliding_window_view(np.concatenate([values, values[:1024]]), max(widths), 0)
-    windows = np.moveaxis(windows, -1, 1)
+    windows = sliding_window_view(values, max(widths), 0)
+    windows, starts = np.moveaxis(windows, -1, 1), starts.clip(max=len(windows) - 1)
 
     def bare() -> Iterator[Any]:
         """A shuffle, and a copy of each batch's bytes. It blanks nothing, gathers no labels and makes no tensor."""

@@ -43,8 +43,10 @@ class Selection:
         return self._uploaded[device]
 
     def chunks(self, batch_bytes: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the rows of a few batches at a time, with their bounds among those rows."""
-        step = int(min(CHUNK_BATCHES, max(1, CHUNK_BYTES // max(1, batch_bytes))))
+        return self.parts(int(min(CHUNK_BATCHES, max(1, CHUNK_BYTES // max(1, batch_bytes)))))
+
+    def parts(self, step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rows of `step` batches at a time, with their bounds among those rows."""
         for first in range(0, len(self), step):
             bounds = self.bounds[first : first + step + 1]
             start = bounds[0]

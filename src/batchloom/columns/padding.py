@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from batchloom.columns.ragged import Ragged
 
 # From this many bytes of padding in a row, a Python call per row costs less than copying what is then blanked.
 WIDE_STRIP_BYTES = 32 * 1024
+PART_ROWS = 32_768
 
 
 class Padding(NamedTuple):
@@ -53,16 +55,20 @@ def gather_padded(column: Ragged, selection: Selection, padding: Padding, fill: 
 
     Each row is read through a window as wide as the batch, and whatever the window shows of other rows is blanked.
     """
-    if not len(selection):
-        return iter(())
-    starts, lengths = starts_and_lengths(column, selection.order)
-    lengths = padding.kept(lengths)
-    widths = round_up(np.maximum.reduceat(lengths, selection.bounds[:-1]), padding.round_to)
     view = lasting_view(column.values)
-    if view is None:
-        assert isinstance(column.values, Tensor)
-        return _with_torch(column.values, selection, starts, lengths, widths, padding.left, fill)
-    return map(torch.from_numpy, _with_numpy(view, selection, starts, lengths, widths, padding.left, fill.numpy()))
+
+    def gather(part: Selection) -> Iterator[Tensor]:
+        starts, lengths = starts_and_lengths(column, part.order)
+        lengths = padding.kept(lengths)
+        widths = round_up(np.maximum.reduceat(lengths, part.bounds[:-1]), padding.round_to)
+        if view is None:
+            assert isinstance(column.values, Tensor)
+            return _with_torch(column.values, part, starts, lengths, widths, padding.left, fill)
+        return map(torch.from_numpy, _with_numpy(view, part, starts, lengths, widths, padding.left, fill.numpy()))
+
+    # In parts, so that the rows' starts and lengths take no room beside the plan.
+    parts = selection.parts(max(1, PART_ROWS // selection.largest))
+    return chain.from_iterable(gather(Selection(*part)) for part in parts)
 
 
 def _windows(values: np.ndarray, width: int) -> np.ndarray:
