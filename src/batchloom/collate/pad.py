@@ -72,7 +72,10 @@ class Pad(SequenceCollate):
         return any((self.dtype, self.round_to, self.max_length, self.mask, self.lengths))
 
     def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
-        part = super()._from_samples(samples, path)
+        first = samples[0]
+        # A list of vectors is the most common call, and quick enough for the general questions to count.
+        vectors = type(first) is Tensor and first.ndim == 1 and first.layout is torch.strided and first.numel() > 0
+        part = self._join(Field(samples, path), 1) if vectors else super()._from_samples(samples, path)
         if self.use_shared_mem:
             share([part.value, *(sibling.value for sibling in part.siblings)])
         return part
@@ -85,9 +88,9 @@ class Pad(SequenceCollate):
             return Part(cast(stack(field.items, field.where, self.dtype), self.dtype, field.where))
         return part
 
-    def _join(self, field: Field) -> Part:
+    def _join(self, field: Field, rank: int | None = None) -> Part:
         padding = self._padding
-        batch, lengths = (self._join_vectors if field.rank == 1 else self._join_arrays)(field, padding)
+        batch, lengths = (self._join_vectors if (rank or field.rank) == 1 else self._join_arrays)(field, padding)
         if self.mask is None and self.lengths is None:
             return Part(batch)
         makers = self._sibling_makers(batch.device).items()
@@ -112,7 +115,7 @@ class Pad(SequenceCollate):
         values, shape = self._converted(values, field.where), (len(kept), padding.width(kept))
         if values.numel() == shape[0] * shape[1]:
             return values.view(shape), lengths
-        fill, mask = _fill_value(self.val, values.dtype, field.where), padding.mask(kept)
+        fill, mask = _fill_value(self.val, values.dtype, field.where), padding.mask(kept, shape[1])
         if (array := host_view(values)) is None:
             batch = fill.to(values.device).repeat(mask.size)
             return batch.index_put((upload(np.flatnonzero(mask), values.device),), values).view(shape), lengths

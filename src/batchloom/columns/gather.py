@@ -2,7 +2,8 @@
 
 Note [Host gathers]: numpy gathers faster than torch, and small batches gain again when many are gathered at once.
 Torch views of such a chunk would share a version counter and save the whole chunk. `torch.from_numpy` on a numpy
-slice gives a tensor with a storage of its own. Whatever numpy cannot view goes through torch, one batch at a time.
+slice gives a tensor with a storage of its own. Whatever numpy cannot view goes through torch, one batch at a time,
+and so do large batches where torch has several threads to copy them.
 """
 
 import math
@@ -69,10 +70,15 @@ def _cut(chunk: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
     return [chunk[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
+def _gains_from_threads(column: Array, selection: Selection) -> bool:
+    plain = isinstance(column, Tensor) and column.is_floating_point() and column.ndim == 2 and column.is_contiguous()
+    return plain and torch.get_num_threads() > 1 and selection.largest * column[0].nbytes > CHUNK_BYTES
+
+
 def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:
     """Yield each batch's rows of a dense column. See Note [Host gathers]."""
     view = lasting_view(column)
-    if view is None:
+    if view is None or _gains_from_threads(column, selection):
         assert isinstance(column, Tensor)
         order = selection.order_on(column.device)
         return (column.index_select(0, order[start:stop]) for start, stop in selection.spans())

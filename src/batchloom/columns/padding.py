@@ -33,13 +33,13 @@ class Padding(NamedTuple):
     def width(self, kept: np.ndarray) -> int:
         return round_up(int(kept.max()), self.round_to)
 
-    def mask(self, kept: np.ndarray) -> np.ndarray:
+    def mask(self, kept: np.ndarray, width: int | None = None) -> np.ndarray:
         """Return a new (rows, width) mask that is True at real positions.
 
         >>> Padding(left=True).mask(np.array([1, 2])).tolist()
         [[False, True], [True, True]]
         """
-        width = self.width(kept)
+        width = self.width(kept) if width is None else width
         return _steps(width, not self.left)[width - kept if self.left else kept]
 
 

@@ -4,19 +4,25 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from batchloom._checks import flag, integer, optional_integer
 from batchloom.collate.base import Collate
 from batchloom.collate.group import OwnCollate
+from batchloom.columns.arrays import host_view
 from batchloom.loaders.transfer import pin
 from batchloom.sampling.keys import fetch
 from batchloom.sampling.randomness import Seeded
 
 Task = tuple[int, list[int]]  # a batch's seed and rows
+
+_PIPE_BYTES = 256 * 1024
 
 
 class Fetcher(Dataset[Any]):
@@ -123,6 +129,27 @@ class _Box:
 
     def pin_memory(self) -> "_Box":
         return _Box(pin(self.batch))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unbox, (bytes(_ByValue.dumps(self.batch)),)
+
+
+def _unbox(sent: bytes) -> _Box:
+    return _Box(ForkingPickler.loads(sent))  # from this process's own worker
+
+
+class _ByValue(ForkingPickler):
+    """Sends small tensors down the pipe. Setting up shared memory takes about a millisecond a tensor."""
+
+    def reducer_override(self, value: Any) -> Any:
+        dense = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+        small = dense and value.nbytes <= _PIPE_BYTES and not value.is_shared()
+        view = host_view(value) if small else None
+        return NotImplemented if view is None else (_from_array, (view,))
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array)
 
 
 def _start_worker(init: Callable[[int], None] | None, worker: int) -> None:

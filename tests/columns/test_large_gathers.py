@@ -17,3 +17,20 @@ def test_an_epoch_longer_than_one_part_of_the_gather_pads_every_row(dtype, side)
         assert torch.equal(values, expected.flip(1) if side == "left" else expected)
         seen += len(rows)
     assert seen == len(lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.uint32])
+def test_large_batches_are_the_same_on_two_threads(dtype):
+    x = torch.randint(1000, (700, 600)).to(dtype)
+
+    def epoch():
+        return list(bl.iter_batches(x, 300, True, generator=torch.Generator().manual_seed(0)))
+
+    expected = epoch()
+    torch.set_num_threads(2)
+    try:
+        batches = epoch()
+    finally:
+        torch.set_num_threads(1)
+    assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in expected]
+    assert all(batch.untyped_storage().nbytes() == batch.nbytes for batch in batches)
