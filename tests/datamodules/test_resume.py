@@ -117,12 +117,15 @@ def test_a_batch_that_was_interrupted_runs_again(tmp_path, step):
                 raise InterruptedError
             return super().training_step(batch, batch_idx)
 
-    unbroken, runner = fit(tensors(), max_epochs=2), trainer(max_epochs=2)
+    unbroken, runner, data = fit(tensors(), max_epochs=2), trainer(max_epochs=2), tensors()
     with pytest.raises(InterruptedError):
-        runner.fit(Failing(), datamodule=tensors())
+        runner.fit(Failing(), datamodule=data)
     runner.save_checkpoint(tmp_path / "a.ckpt")
-    resumed = fit(tensors(), ckpt_path=tmp_path / "a.ckpt", max_epochs=2)
-    assert (resumed.steps, resumed.weights()) == (unbroken.steps[step:], unbroken.weights())
+    first, second = ([batch["row"].tolist() for batch in data.train_dataloader()] for _ in range(2))
+    assert first != second
+    for datamodule in (data, tensors()):
+        resumed = fit(datamodule, ckpt_path=tmp_path / "a.ckpt", max_epochs=2)
+        assert (resumed.steps, resumed.weights()) == (unbroken.steps[step:], unbroken.weights())
 
 
 def test_dropout_repeats_with_the_callback_only(tmp_path):

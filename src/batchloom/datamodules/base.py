@@ -106,6 +106,9 @@ class PlannedDataModule(LightningDataModule):
             loader.sampler._epoch += loader.sampler._epoch_is_set
             loader.sampler._epoch_is_set = False
 
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")  # which Lightning leaves out after an error or Ctrl-C
+
     def train_dataloader(self) -> Any:
         loader = self._training_loader()
         place, self._loaded_place = self._loaded_place, None

@@ -84,7 +84,7 @@ class FitDriver:
         Left alone, it would miscount the epochs after one's last batch, skip a validation that was due, and lose an
         epoch's order after a stop at `max_steps`.
         """
-        trainer, self._prepared = self._datamodule.trainer, True
+        trainer, self._prepared, self._own_pass = self._datamodule.trainer, True, None
         loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
         if loop is None or not loop["epoch_progress"]["total"]["started"]:
             return
