@@ -1,6 +1,7 @@
 """The base of objects that are nothing but their options: strategies and collates."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, Self
 
 
@@ -26,3 +27,8 @@ def describe(option: Any) -> str:
     if type(option).__module__ == "torch" and not callable(option):
         return str(option)
     return getattr(option, "__name__", type(option).__name__)
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Return the name, old value and new value of each entry that two records do not share."""
+    return [(name, old.get(name), new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name)]

@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from batchloom._options import differences
 from batchloom.cli.build import check_stored, is_path
 from batchloom.cli.console import say
 from batchloom.cli.run_folder import RunFolder, environment
@@ -107,5 +108,4 @@ def _batching(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [name for name in {**then, **now} if then.get(name) != now.get(name)]
-    return "; ".join(f"{name} was {then.get(name)} and is {now.get(name)}" for name in changed)
+    return "; ".join(f"{name} was {old} and is {new}" for name, old, new in differences(then, now))

@@ -19,6 +19,7 @@ from batchloom.columns.arrays import blocks, cast, device_of, dtype_of, host_vie
 from batchloom.columns.gather import gather_dense, gather_lengths
 from batchloom.columns.padding import Padding, gather_padded
 from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import as_tensors, concatenate, stack
 
 _fill_value = lru_cache(maxsize=64, typed=True)(fill_value)
@@ -154,7 +155,7 @@ class Pad(SequenceCollate):
         return batch, lengths
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
-        dense = not any(isinstance(column, Ragged) for column in tree.leaves(data).values())
+        dense = not ragged_columns(data)
         if isinstance(data, Tensor | np.ndarray) and not self._replace(dtype=None)._alters_equal_lengths():
             part = Part(self._converting(partial(gather_dense, data), data, path))
         elif dense and not self._alters_equal_lengths():

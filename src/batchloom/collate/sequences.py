@@ -16,6 +16,7 @@ from batchloom.columns import tree
 from batchloom.columns.arrays import cast, zero
 from batchloom.columns.gather import gather_dense
 from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import NUMBERS, stack
 
 
@@ -43,9 +44,7 @@ class SequenceCollate(Collate):
 
         def leaf(items: Sequence[Any], path: tree.Path) -> Part:
             field = Field(items, path)
-            if chosen is None or path in chosen:
-                return self._join(field) if field.is_array else self._other(field)
-            return self._other(field)
+            return self._join(field) if (chosen is None or path in chosen) and field.is_array else self._other(field)
 
         return tree.fold_many(samples, leaf, is_value, join_values, path)
 
@@ -72,7 +71,7 @@ class SequenceCollate(Collate):
             data = Ragged(
                 data.reshape(len(data) * data.shape[1], *data.shape[2:]), np.arange(len(data) + 1) * data.shape[1]
             )
-        if not any(isinstance(column, Ragged) for column in tree.leaves(data).values()):
+        if not ragged_columns(data):
             raise ValueError(self._nothing_to_do(tree.name(path)))
 
         def leaf(column: Any, path: tree.Path) -> Part:

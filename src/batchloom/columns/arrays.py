@@ -82,10 +82,14 @@ def lasting_view(array: Array) -> Callable[[], np.ndarray] | None:
     return current
 
 
-def blocks(array: Array) -> Iterable[Array]:
-    """Cut an array into views of some megabytes, so that a pass over it never copies the whole."""
-    step = max(1, _BLOCK_BYTES // max(1, array.itemsize * math.prod(array.shape[1:])))
-    return (array[start : start + step] for start in range(0, len(array), step))
+def row_bytes(array: Array) -> int:
+    return array.itemsize * math.prod(array.shape[1:])
+
+
+def blocks(array: Array, size: int = _BLOCK_BYTES) -> list[Array]:
+    """Cut an array into views of about `size` bytes, so that a pass over it never copies the whole."""
+    step = max(1, size // max(1, row_bytes(array)))
+    return [array[start : start + step] for start in range(0, len(array), step)]
 
 
 def own_tensor(array: Array | np.generic) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from batchloom._checks import flag, integer
+from batchloom._shuffle import shuffled_rows
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, common_dtype, device_of, dtype_of, zero
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.padding import Padding, gather_padded
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.ragged import Ragged, values_of
 from batchloom.columns.rows import count_rows
 
 
@@ -69,12 +70,10 @@ def iter_batches(
 
 def _permutation(data: Any, rows: int, generator: torch.Generator | None) -> np.ndarray:
     first = next(iter(tree.leaves(data).values()))
-    device = device_of(first.values if isinstance(first, Ragged) else first) if generator is None else generator.device
+    device = device_of(values_of(first)) if generator is None else generator.device
     if device.type not in ("cpu", "meta"):
         return torch.randperm(rows, generator=generator, device=device).cpu().numpy()
-    # On the CPU the permutation does not depend on the dtype, and half the bytes shuffle faster.
-    dtype = torch.int32 if rows < 2**31 else torch.int64
-    return torch.randperm(rows, generator=generator, dtype=dtype, device="cpu").numpy()
+    return shuffled_rows(rows, generator)
 
 
 def cat(batches: Iterable[Any], dim: int = 0) -> Any:

@@ -6,7 +6,6 @@ slice gives a tensor with a storage of its own. Whatever numpy cannot view goes 
 and so do large batches where torch has several threads to copy them.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
-from batchloom.columns.arrays import Array, device_of, lasting_view, upload
+from batchloom.columns.arrays import Array, device_of, lasting_view, row_bytes, upload
 from batchloom.columns.ragged import Ragged
 
 CHUNK_BYTES = 256 * 1024
@@ -54,10 +53,6 @@ class Selection:
             yield self.order[start : bounds[-1]], bounds - start
 
 
-def row_bytes(array: np.ndarray) -> int:
-    return array.itemsize * math.prod(array.shape[1:])
-
-
 def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
@@ -72,7 +67,7 @@ def _cut(chunk: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
 
 def _gains_from_threads(column: Array, selection: Selection) -> bool:
     plain = isinstance(column, Tensor) and column.is_floating_point() and column.ndim == 2 and column.is_contiguous()
-    return plain and torch.get_num_threads() > 1 and selection.largest * column[0].nbytes > CHUNK_BYTES
+    return plain and torch.get_num_threads() > 1 and selection.largest * row_bytes(column) > CHUNK_BYTES
 
 
 def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:

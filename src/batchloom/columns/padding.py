@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from batchloom._spans import round_up
-from batchloom.columns.arrays import lasting_view, upload
-from batchloom.columns.gather import Selection, row_bytes, starts_and_lengths
+from batchloom.columns.arrays import lasting_view, row_bytes, upload
+from batchloom.columns.gather import Selection, starts_and_lengths
 from batchloom.columns.ragged import Ragged
 
 # From this many bytes of padding in a row, a Python call per row costs less than copying what is then blanked.

@@ -65,6 +65,10 @@ class Ragged:
         return f"Ragged({len(self)} rows, values of shape {list(self.values.shape)} and {self.values.dtype})"
 
 
+def values_of(column: Any) -> Any:
+    return column.values if isinstance(column, Ragged) else column
+
+
 def on_device(array: Array, device: torch.device) -> Array:
     if device_of(array) == device:
         return array

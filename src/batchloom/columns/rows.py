@@ -28,6 +28,10 @@ def count_rows(data: Any) -> int:
     return len(columns[first])
 
 
+def ragged_columns(data: Any) -> dict[tree.Path, Ragged]:
+    return {path: column for path, column in tree.leaves(data).items() if isinstance(column, Ragged)}
+
+
 class Rows:
     """A map-style dataset over columns. A sample has the data's containers, and holds copies.
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from batchloom.columns import tree
 from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks, dtype_of
 from batchloom.columns.mapped import map_file
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.ragged import Ragged, values_of
 from batchloom.columns.rows import count_rows
 
 VERSION = 1
@@ -94,7 +94,7 @@ def _describe(piece: Any) -> Any:
     numbers = {path: number for number, path in enumerate(tree.leaves(piece))}
 
     def column(value: Any, path: tree.Path) -> dict[str, Any]:
-        array = value.values if isinstance(value, Ragged) else value
+        array = values_of(value)
         dtype = str(dtype_of(array)).removeprefix("torch.")
         kind = "ragged" if isinstance(value, Ragged) else "dense"
         return {"kind": kind, "file": numbers[path], "dtype": dtype, "shape": list(array.shape[1:])}
@@ -131,7 +131,7 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
                 if isinstance(column, Ragged):
                     stored = files[f"{file}.npy"].rows if number else 0
                     append(f"{file}.offsets.npy", column.offsets[min(number, 1) :] + stored)
-                append(f"{file}.npy", column.values if isinstance(column, Ragged) else column)
+                append(f"{file}.npy", values_of(column))
         if columns is None:
             raise ValueError("There are no pieces to save. Give at least one row.")
         manifest = stack.enter_context((folder / MANIFEST).open("wb"))

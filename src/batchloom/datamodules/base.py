@@ -14,7 +14,6 @@ from batchloom.datamodules import ordering, trainer_state
 from batchloom.datamodules.ranks import check_ranks_agree
 from batchloom.datamodules.splits import Splits, parts_of
 from batchloom.datamodules.supply import (
-    SPLITS,
     LoaderCache,
     check_each_row_once,
     is_own_instance,
@@ -26,6 +25,7 @@ from batchloom.loaders.base import STATE_VERSION, Loader, check_version
 from batchloom.loaders.transfer import to_device
 from batchloom.sampling.randomness import resolve_seed
 from batchloom.sampling.strategies import Strategy
+from batchloom.sources.base import SPLITS
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -151,7 +151,7 @@ class PlannedDataModule(LightningDataModule):
             self._loss_weights = LossWeights(loader, by)
         step = integer("batch_idx", batch_idx, 0)
         if trainer is None or not trainer_state.is_running(trainer):
-            return self._loss_weights.weight(loader.state_dict()["epoch"], step, len(loader), 1)
+            return self._loss_weights.weight(loader._current_place()[0], step, len(loader), 1)
         if not trainer.training:
             raise ValueError("loss_weight is for training steps. To evaluate exactly, use a torchmetrics object.")
         steps = int(min(trainer.num_training_batches, len(loader)))

@@ -2,19 +2,16 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchloom._checks import flag
 from batchloom.datamodules import trainer_state
 from batchloom.datamodules.base import PlannedDataModule
-from batchloom.datamodules.supply import SPLITS
 from batchloom.loaders.base import check_version
 from batchloom.loaders.dataset import DatasetLoader
 from batchloom.loaders.tensor import TensorLoader
 from batchloom.sampling.keys import balanced_weights
-
-if TYPE_CHECKING:
-    from batchloom.sources.base import Source
+from batchloom.sources.base import SPLITS, Source
 
 
 class TensorDataModule(PlannedDataModule):
@@ -113,7 +110,7 @@ class SourceDataModule(TensorDataModule):
 
     def __init__(
         self,
-        source: "Source",
+        source: Source,
         *,
         batch_size: int | None = None,
         sampler: Any = None,

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch.distributed
 
+from batchloom._options import differences
 from batchloom.columns.rows import Rows
 from batchloom.loaders.base import Loader
-from batchloom.loaders.fingerprint import describe_first_row, differences
+from batchloom.loaders.fingerprint import describe_first_row
 
 
 def from_all_ranks(value: Any) -> list[Any]:

@@ -8,8 +8,6 @@ import numpy as np
 from batchloom.loaders.base import Loader, builds_samplers
 from batchloom.sampling.strategies import StandardBatches, Strategy
 
-SPLITS = ("train", "val", "test", "predict")
-
 
 def is_own_instance(sampler: Any) -> bool:
     return not (sampler is None or isinstance(sampler, Strategy) or builds_samplers(sampler))
@@ -30,8 +28,7 @@ def sampler_for(split: str, sampler: Any, batch_size: int | None, training: Call
     if split == "train":
         return sampler
     if batch_size is None:
-        plans = training().sampler
-        batch_size = int(np.median(np.diff(plans._drained[1].bounds)))
+        batch_size = int(np.median(training().sampler._drained[1].sizes))
     return StandardBatches(batch_size)
 
 

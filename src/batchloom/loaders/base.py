@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from batchloom._checks import flag
-from batchloom._options import describe
-from batchloom.loaders.fingerprint import describe_columns, differences, hash_values
+from batchloom._options import describe, differences
+from batchloom.loaders.fingerprint import describe_columns, hash_values
 from batchloom.loaders.keys import find_keys
 from batchloom.loaders.pairing import Pairing
 from batchloom.loaders.transfer import can_pin
@@ -140,10 +140,13 @@ class Loader(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's place and a record of its plan, as a few plain values that are the same on all ranks."""
+        return self._state(*self._current_place())
+
+    def _current_place(self) -> Place:
         sampler, place = self.sampler, self._place
         if place is None or (sampler._epoch_is_set and sampler._epoch != place[0]):
-            place = sampler._epoch, 0
-        return self._state(*place)
+            return sampler._epoch, 0
+        return place
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state` was taken. It reads none of the rows that it skips."""

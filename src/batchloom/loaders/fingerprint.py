@@ -11,8 +11,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
-from batchloom.columns.arrays import Array, dtype_of, own_tensor
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.arrays import Array, blocks, dtype_of, own_tensor
+from batchloom.columns.ragged import Ragged, values_of
 from batchloom.columns.rows import Rows
 from batchloom.loaders.keys import read_rows
 from batchloom.sampling.keys import digest
@@ -29,7 +29,7 @@ def describe_columns(dataset: Any) -> dict[str, str]:
         return {**describe_columns(dataset.dataset), "subset": digest(np.asarray(dataset.indices, dtype=np.int64))}
     shapes, dtypes = [], []
     for path, column in _columns(dataset).items():
-        values = column.values if isinstance(column, Ragged) else column
+        values = values_of(column)
         shapes.append(f"{tree.name(path)} {[*['ragged'] * isinstance(column, Ragged), *values.shape[1:]]}")
         dtypes.append(str(dtype_of(values)))
     return {"shapes": _short(shapes), "dtypes": _short(dtypes)} if shapes else {}
@@ -67,11 +67,9 @@ def _hashes(leaf: Any) -> Iterator[str]:
     elif isinstance(leaf, str | bytes | int | float | list | np.generic):
         yield repr(leaf)
     elif _holds_fixed_values(leaf):
-        array = leaf if leaf.ndim else leaf[None]
-        step = max(1, _BLOCK_BYTES // max(1, array.itemsize * math.prod(array.shape[1:])))
-        starts = range(0, len(array), step)
-        for start in starts[:: max(1, math.ceil(len(starts) / _BLOCKS))]:
-            yield digest(_bytes_of(array[start : start + step]))
+        every = blocks(leaf if leaf.ndim else leaf[None], _BLOCK_BYTES)
+        for block in every[:: max(1, math.ceil(len(every) / _BLOCKS))]:
+            yield digest(_bytes_of(block))
 
 
 def _holds_fixed_values(leaf: Any) -> bool:
@@ -91,7 +89,3 @@ def _hash_text(text: str) -> str:
 def _short(parts: list[str]) -> str:
     text = ", ".join(parts)
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({_hash_text(text)})"
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    return [(name, old.get(name), new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name)]

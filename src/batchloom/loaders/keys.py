@@ -10,7 +10,7 @@ from torch import Tensor
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.rows import Rows
+from batchloom.columns.rows import Rows, ragged_columns
 from batchloom.sampling.keys import Key, as_keys, field_of, key_function, scan
 from batchloom.sampling.randomness import Seeded
 
@@ -26,10 +26,6 @@ def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
 def read_rows(dataset: Any, rows: list[int]) -> list[Any]:
     """Look at some samples. A dataset that augments at random gives the same ones each time."""
     return Seeded()(0, lambda: [dataset[row] for row in rows])
-
-
-def ragged_columns(data: Any) -> dict[tree.Path, Ragged]:
-    return {path: column for path, column in tree.leaves(data).items() if isinstance(column, Ragged)}
 
 
 def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:

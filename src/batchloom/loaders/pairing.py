@@ -13,8 +13,8 @@ from batchloom.collate.pack import Pack
 from batchloom.collate.pad import Pad
 from batchloom.collate.sequences import SequenceCollate
 from batchloom.columns import tree
-from batchloom.columns.rows import Rows
-from batchloom.loaders.keys import ragged_columns, read_rows
+from batchloom.columns.rows import Rows, ragged_columns
+from batchloom.loaders.keys import read_rows
 from batchloom.sampling.packing import Packing
 from batchloom.sampling.strategies import TokenBudget
 

@@ -52,9 +52,9 @@ def key_function(key: Key) -> Callable[[Any], Any]:
 
 
 def dataset_length(dataset: Any) -> int:
+    """Return the row count of a map-style dataset, and refuse any other kind."""
     if type(dataset).__name__ == "DataFrame":
         raise TypeError("A DataFrame is indexed by column. Give its columns, as arrays, to a TensorDataModule.")
-    """Return the row count of a map-style dataset, and refuse any other kind."""
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
             f"A {type(dataset).__name__} is not a map-style dataset. A plan picks rows by number, which an "

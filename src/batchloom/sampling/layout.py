@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from batchloom._shuffle import shuffled_rows
 from batchloom._spans import offsets_of
 from batchloom.sampling.plan import Plan
 
@@ -34,10 +35,7 @@ def sort_by(codes: np.ndarray) -> np.ndarray:
 
 
 def permutation(count: int, rng: np.random.Generator) -> np.ndarray:
-    """Torch shuffles 32-bit integers about three times as fast as numpy shuffles any."""
-    generator = torch.Generator("cpu").manual_seed(int(rng.integers(2**32)))
-    dtype = torch.int32 if count < 2**31 else torch.int64
-    return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").numpy()
+    return shuffled_rows(count, torch.Generator("cpu").manual_seed(int(rng.integers(2**32))))
 
 
 def shuffle_within(members: np.ndarray, offsets: np.ndarray, rng: np.random.Generator) -> np.ndarray:

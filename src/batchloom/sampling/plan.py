@@ -27,10 +27,6 @@ class Plan:
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds)
 
-    def totals(self, amounts: np.ndarray) -> np.ndarray:
-        """Return each batch's sum of a number given per row."""
-        return np.add.reduceat(amounts[self.order], self.bounds[:-1])
-
     def maxima(self, amounts: np.ndarray) -> np.ndarray:
         return np.maximum.reduceat(amounts[self.order], self.bounds[:-1])
 

@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+SPLITS = ("train", "val", "test", "predict")
+UNSEEN, FIRST_ID = 1, 2
+
 
 @dataclass(frozen=True)
 class Input:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+from batchloom._options import differences
+
 Names = str | int | Sequence[str | int] | None
 
 STATE_VERSION = 1
@@ -59,7 +61,7 @@ def check_state(state: Mapping[str, Any], roles: Mapping[str, Any], task: str | 
             f"{STATE_VERSION}. Use the source and the batchloom version that wrote it, or train again."
         )
     stored, wanted = {**state["roles"], "task": state["task"]}, {**roles, "task": task or state["task"]}
-    if changed := [name for name in {**stored, **wanted} if stored.get(name) != wanted.get(name)]:
+    if changed := [name for name, _, _ in differences(stored, wanted)]:
         before, now = (", ".join(f"{name}={side.get(name)!r}" for name in changed) for side in (stored, wanted))
         raise ValueError(
             f"The stored preprocessing was fitted for {before}, but this source has {now}. "

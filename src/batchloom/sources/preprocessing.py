@@ -9,13 +9,11 @@ import numpy as np
 import torch
 
 from batchloom.columns.ragged import Ragged
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.base import FIRST_ID, UNSEEN, Input, Schema
 from batchloom.sources.raw import Column, Rows
 from batchloom.sources.spelling import WHOLE_NUMBER, canonical, loosely
 
 log = logging.getLogger(__name__)
-
-UNSEEN, FIRST_ID = 1, 2
 
 
 def fit(rows: Rows, min_count: int) -> dict[str, Any]:

@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 
 from batchloom.columns.store import MANIFEST, load_columns
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.base import SPLITS, Input, Schema
 from batchloom.sources.files import AnyPath, as_path, hash_files
 from batchloom.sources.options import STATE_VERSION, Names, check_state, one_name, optional_task
 from batchloom.sources.store_schema import check_fit, describe_input, describe_target
 from batchloom.sources.whole_file import FileSource, Whole
 
 log = logging.getLogger(__name__)
-
-_SPLITS = ("train", "val", "test", "predict")
 
 
 class StoreSource(FileSource):
@@ -70,7 +68,7 @@ class StoreSource(FileSource):
                 f"There is no folder {self._path.absolute() / 'train'}. Set path to a folder that holds the column "
                 'stores of the splits, as written by save_columns("my_folder/train", columns).'
             )
-        return {split: self._path / split for split in _SPLITS if (self._path / split).is_dir()}
+        return {split: self._path / split for split in SPLITS if (self._path / split).is_dir()}
 
     def _open(self, folder: Path, split: str) -> Any:
         columns = load_columns(folder)

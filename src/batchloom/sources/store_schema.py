@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from batchloom.columns.arrays import dtype_of
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.ragged import Ragged, values_of
 from batchloom.sources.base import Input, Schema
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, i
     """Return the task that the target fits, which must be `task` if that is given, and the number of classes."""
     labelled = {split: columns for split, columns in splits.items() if split != "predict"}
     column = _same_in_all("target", labelled)
-    values, ragged = _values(column), isinstance(column, Ragged)
+    values, ragged = values_of(column), isinstance(column, Ragged)
     fits = None
     if dtype_of(values) in (*_ID_DTYPES, torch.int8, torch.uint8):
         fits = "tagging" if ragged else "classification"
@@ -37,7 +37,7 @@ def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, i
 
 def describe_input(name: str, splits: Mapping[str, Any]) -> Input:
     column = _same_in_all(name, splits)
-    values, ragged = _values(column), isinstance(column, Ragged)
+    values, ragged = values_of(column), isinstance(column, Ragged)
     dtype, axes = dtype_of(values), tuple(values.shape[1:])
     if name == "edge_index" and ragged and dtype in _ID_DTYPES and axes == (2,):
         return Input(name, "edges", ragged)
@@ -78,19 +78,15 @@ def check_fit(schema: Schema, columns: Any, split: str) -> None:
         )
 
 
-def _values(column: Any) -> Any:
-    return column.values if isinstance(column, Ragged) else column
-
-
 def _filled(name: str, splits: Mapping[str, Any]) -> list[Any]:
-    return [values for columns in splits.values() if len(values := _values(columns[name]))]
+    return [values for columns in splits.values() if len(values := values_of(columns[name]))]
 
 
 def _form(column: Any) -> str:
     if isinstance(column, dict | list | tuple):
         return "nested"
-    dtype = str(dtype_of(_values(column))).removeprefix("torch.")
-    return f"{'ragged ' * isinstance(column, Ragged)}{dtype} with feature axes {list(_values(column).shape[1:])}"
+    dtype = str(dtype_of(values_of(column))).removeprefix("torch.")
+    return f"{'ragged ' * isinstance(column, Ragged)}{dtype} with feature axes {list(values_of(column).shape[1:])}"
 
 
 def _same_in_all(name: str, splits: Mapping[str, Any]) -> Any:

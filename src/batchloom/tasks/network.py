@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.base import UNSEEN, Input, Schema
 from batchloom.tasks.layout import edge_pairs, items
-
-UNSEEN = 1
 
 
 class Network(nn.Module):
