@@ -1,0 +1,64 @@
+"""Seeded orders and files of commit 39128d7. Every later release must give the same, and open them all."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from columns.plain import assert_same
+from released import released_cases as cases
+
+import batchloom as bl
+from batchloom.cli import evaluate, train
+
+
+def stored(name):
+    return json.loads((cases.FOLDER / name).read_text())
+
+
+@pytest.mark.parametrize("name", cases.STRATEGIES)
+def test_seeded_orders_are_those_released(name):
+    assert cases.order_digests(name) == stored("orders.json")[name]
+
+
+@pytest.mark.filterwarnings("ignore:.*transform")
+@pytest.mark.parametrize("name", cases.LOADERS)
+def test_a_released_loader_state_resumes(name):
+    case, loader = stored("loader_states_v1.json")[name], cases.LOADERS[name]()
+    loader.load_state_dict(case["state"])
+    assert cases.rows_of(loader) + cases.rows_of(loader) == case["then"]
+
+
+def test_a_released_checkpoint_resumes_with_the_same_batches_and_dropout():
+    resumed, results = cases.fit(cases.FOLDER / "trainer_v1.ckpt"), stored("results.json")
+    assert list(map(list, resumed.steps)) == results["steps"]
+    assert resumed.weights() == pytest.approx(results["weights"], abs=1e-6)
+
+
+def test_a_released_store_opens():
+    opened, given = bl.load_columns(cases.FOLDER / "store_v1"), cases.stored_columns()
+    assert opened["pair"][0].dtype == torch.bfloat16
+    assert_same(list(bl.Rows(opened)), list(bl.Rows(given)))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cases.write_table(tmp_path / "toy.csv")
+    return shutil.copytree(cases.FOLDER / "run_v1", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "how",
+    [["hydra.run.dir=again"], ["hydra.run.dir=run", "ckpt_path=run/checkpoints/last.ckpt"]],
+    ids=["repeat", "resume"],
+)
+def test_a_released_run_folder_repeats_and_resumes(run, how):
+    train.main(["repeat=run", "data.source.path=toy.csv", "trainer.max_steps=-1", *how])
+    metrics = json.loads((run.parent / how[0].partition("=")[2] / "metrics.json").read_text())
+    assert metrics == pytest.approx(stored("results.json")["metrics"], abs=1e-5)
+
+
+def test_a_released_run_folder_evaluates(run):
+    evaluate.main(["run", "toy.csv", "--output", "scores.json"])
+    assert set(json.loads((run.parent / "scores.json").read_text())) == {"test/accuracy", "test/loss"}
