@@ -6,6 +6,14 @@ from typing import Any
 import numpy as np
 
 
+class OptionError(ValueError):
+    """A mistake that setting `option` mends. The commands add how that is spelled on their command line."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
+
+
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int, or say why it is not a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, Integral):

@@ -40,7 +40,7 @@ class Collate(Options, ABC):
             raise ValueError(f"{type(self).__name__} got no samples. Give at least one.")
         return _alone(self._from_samples(samples, ()))
 
-    def _reader(self, data: Any) -> Reader:
+    def reader(self, data: Any) -> Reader:
         """Check the columns, and return a function from batches of row numbers to the batches themselves."""
         return _alone(self._from_columns(data, ()))
 
@@ -56,7 +56,7 @@ class Collate(Options, ABC):
 
         return Part(read)
 
-    def _parts(self, path: tree.Path | None = None) -> list["Collate"]:
+    def parts(self, path: tree.Path | None = None) -> list["Collate"]:
         """Return the collates that do the work on the field at `path`, or on any field."""
         return [self]
 

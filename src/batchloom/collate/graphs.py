@@ -86,7 +86,7 @@ class Graphs(EndToEnd):
         known = [key for key in arrays if (*path, key) in (self._sequences or ()) and key != self.edge_index]
         nodes = self._node_field(samples[0], [key for key in arrays if not known or key in (*known, *self._named)])
         self._refuse_edge_field(nodes, {key: field.lengths for key, field in arrays.items() if field.varies})
-        batch = EndToEnd._from_samples(self._replace(nodes=nodes), samples, path).value
+        batch = EndToEnd._from_samples(self.replace(nodes=nodes), samples, path).value
         node_counts, edge_counts = np.array(arrays[nodes].lengths), np.array(arrays[self.edge_index].lengths)
         if batch[self.edge_index].shape == (0,):  # empty lists only
             batch = tree.rebuild(batch, {**batch, self.edge_index: batch[self.edge_index].long().view(0, 2)})

@@ -53,7 +53,7 @@ class Group(Collate):
         named = dict(enumerate(given)) if self._by_position else given
         self.fields = {key: as_collate(collate) for key, collate in named.items()}
 
-    def _match(self, node: Any, path: tree.Path) -> tuple[Any, dict[Any, Collate]]:
+    def match(self, node: Any, path: tree.Path) -> tuple[Any, dict[Any, Collate]]:
         """Return the kind of container to build, and the collate of each of `node`'s fields."""
         children = tree.fields(node)
         if children is None or (self._by_position and not isinstance(node, tuple | list)):
@@ -74,23 +74,23 @@ class Group(Collate):
         return node, {key: self.fields.get(key, _DEFAULT) for key in keys}
 
     def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
-        node, collates = self._match(samples[0], path)
+        node, collates = self.match(samples[0], path)
         values = tree.unzip(samples, path)
         parts = {key: collate._from_samples(values[key], tree.below(path, key)) for key, collate in collates.items()}
         return join_values(node, parts)
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
-        node, collates = self._match(data, path)
+        node, collates = self.match(data, path)
         columns = tree.fields(data) or {}
         parts = {key: collate._from_columns(columns[key], tree.below(path, key)) for key, collate in collates.items()}
         return join_readers(node, parts)
 
-    def _parts(self, path: tree.Path | None = None) -> list[Collate]:
+    def parts(self, path: tree.Path | None = None) -> list[Collate]:
         if path and path[0] in self.fields:
-            return self.fields[path[0]]._parts(path[1:])
+            return self.fields[path[0]].parts(path[1:])
         if path and not self._by_position:
             return [_DEFAULT]
-        return [part for collate in self.fields.values() for part in collate._parts()]
+        return [part for collate in self.fields.values() for part in collate.parts()]
 
 
 _DEFAULT = Pad()

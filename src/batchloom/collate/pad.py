@@ -69,7 +69,7 @@ class Pad(SequenceCollate):
     def _padding(self) -> Padding:
         return Padding(self.round_to, self.max_length, self.side == "left")
 
-    def _alters_equal_lengths(self) -> bool:
+    def alters_equal_lengths(self) -> bool:
         return any((self.dtype, self.round_to, self.max_length, self.mask, self.lengths))
 
     def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
@@ -156,9 +156,9 @@ class Pad(SequenceCollate):
 
     def _from_columns(self, data: Any, path: tree.Path) -> Part:
         dense = not ragged_columns(data)
-        if isinstance(data, Tensor | np.ndarray) and not self._replace(dtype=None)._alters_equal_lengths():
+        if isinstance(data, Tensor | np.ndarray) and not self.replace(dtype=None).alters_equal_lengths():
             part = Part(self._converting(partial(gather_dense, data), data, path))
-        elif dense and not self._alters_equal_lengths():
+        elif dense and not self.alters_equal_lengths():
             part = tree.fold(data, lambda column, path: Part(partial(gather_dense, column)), join_readers, path)
         else:
             part = super()._from_columns(data, path)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -32,7 +32,11 @@ class SequenceCollate(Collate):
     def _gather(self, column: Ragged, path: tree.Path) -> Part:
         """Check one ragged column, and return its reader."""
 
-    def _alters_equal_lengths(self) -> bool:
+    def with_sequences(self, paths: frozenset[tree.Path]) -> Self:
+        """Return a copy that takes these fields for sequences, even in a batch whose rows are equally long."""
+        return self.replace(_sequences=paths or None)
+
+    def alters_equal_lengths(self) -> bool:
         """Whether sequences that happen to be equally long come out otherwise than stacked."""
         return True
 
@@ -40,7 +44,7 @@ class SequenceCollate(Collate):
         if is_value(samples):
             field = Field(samples, path)
             return self._join(field) if field.is_array else self._other(field, alone=True)
-        chosen = self._find_sequences(split_fields(samples, path)) if self._alters_equal_lengths() else None
+        chosen = self._find_sequences(split_fields(samples, path)) if self.alters_equal_lengths() else None
 
         def leaf(items: Sequence[Any], path: tree.Path) -> Part:
             field = Field(items, path)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom._checks import OptionError
 from batchloom.loaders.base import Loader, builds_samplers
 from batchloom.sampling.strategies import StandardBatches, Strategy
 
@@ -19,8 +20,8 @@ def sampler_for(split: str, sampler: Any, batch_size: int | None, training: Call
             raise ValueError("Nothing says how to batch. Give batch_size, or a sampler such as LengthBuckets(32).")
         return StandardBatches(batch_size)
     if isinstance(sampler, Strategy):
-        sampler = sampler if batch_size is None else sampler._replace(batch_size=batch_size)
-        return sampler._replace(drop_last=False) if sampler.drop_last and split != "train" else sampler
+        sampler = sampler if batch_size is None else sampler.replace(batch_size=batch_size)
+        return sampler.replace(drop_last=False) if sampler.drop_last and split != "train" else sampler
     if builds_samplers(sampler):
         if batch_size is not None:
             raise ValueError("batch_size cannot apply to samplers that a function builds. Set it in the function.")
@@ -77,7 +78,7 @@ class LoaderCache:
         try:
             loader = make(kept.loader._plan_keys if kept is not None and same_rows else None)
         except (ValueError, TypeError) as error:
-            if type(error) in (ValueError, TypeError):
+            if type(error) in (ValueError, TypeError, OptionError):
                 error.args = (f"{where}: {error}",)
             raise
         self._kept[where] = _Kept(rows, options, loader)

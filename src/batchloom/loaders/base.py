@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from batchloom._checks import flag
+from batchloom._checks import OptionError, flag
 from batchloom._options import describe, differences
 from batchloom.loaders.fingerprint import describe_columns, hash_values
 from batchloom.loaders.keys import find_keys
@@ -86,9 +86,10 @@ class Loader(ABC):
             return keys
         if isinstance(sampler, Strategy) and not isinstance(sampler, StandardBatches):
             if (found := find_keys(self.dataset, sampler.key)) is None:
-                raise ValueError(
+                raise OptionError(
                     f"{type(sampler).__name__} needs a key for each row, but the data has no ragged column or sequence "
-                    "field. Name a field or give a function with key=, pass keys=, or use StandardBatches."
+                    "field. Name a field or give a function with key=, pass keys=, or use StandardBatches.",
+                    "sampler",
                 )
             return found
         needs_costs = isinstance(sampler, Strategy) and sampler.costliest_first

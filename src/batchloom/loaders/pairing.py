@@ -35,7 +35,7 @@ class Pairing:
         if isinstance(strategy, TokenBudget):
             multiples = [pad.round_to for pad in self._key_pads("round_to", keys) if pad.round_to]
             if multiples:
-                self.strategy = strategy._replace(round_to=math.lcm(strategy.round_to or 1, *multiples))
+                self.strategy = strategy.replace(round_to=math.lcm(strategy.round_to or 1, *multiples))
 
     def truncated(self, keys: np.ndarray) -> np.ndarray:
         """Return the keys as long as the collate leaves their rows."""
@@ -46,18 +46,18 @@ class Pairing:
         """Return the collate, told which fields are sequences: the rows of one batch may all be equally long."""
         collate = self.collate
         if isinstance(collate, Group):  # a wrong field name need not wait for the first batch
-            collate._match(read_rows(self._dataset, [0])[0], ())
-        if not isinstance(collate, SequenceCollate) or not collate._alters_equal_lengths():
+            collate.match(read_rows(self._dataset, [0])[0], ())
+        if not isinstance(collate, SequenceCollate) or not collate.alters_equal_lengths():
             return collate
         if isinstance(self._dataset, Rows):
             sequences = frozenset(ragged_columns(self._dataset.data))
         else:
             sequences = frozenset(path for path, field in self._probe[1].items() if field.varies)
-        return collate._replace(_sequences=sequences or None)
+        return collate.with_sequences(sequences)
 
     def _key_pads(self, option: str, keys: np.ndarray | None) -> list[Pad]:
         """Return the `Pad` of the field that the keys measure, if any `Pad` has set this option."""
-        if keys is None or not any(getattr(part, option, None) for part in self.collate._parts()):
+        if keys is None or not any(getattr(part, option, None) for part in self.collate.parts()):
             return []
         path = self._key_field(keys)
         # A budget's keys are lengths, even where the probe finds no field to match, as after a random crop. In a
@@ -65,7 +65,7 @@ class Pairing:
         applies = isinstance(self.collate, Pad) or option == "round_to"
         if path is None and not (isinstance(self.strategy, TokenBudget) and applies):
             return []
-        return [part for part in self.collate._parts(path) if isinstance(part, Pad)]
+        return [part for part in self.collate.parts(path) if isinstance(part, Pad)]
 
     def _key_field(self, keys: np.ndarray) -> tree.Path | None:
         """Return the field whose lengths the keys are, be they named, computed or ready-made."""
@@ -87,7 +87,7 @@ class Pairing:
         if self._keys is None or not isinstance(self.collate, Pad | Group):
             return
         path = self._key_field(self._keys)
-        if isinstance(self.collate, Pad) or (path and any(isinstance(part, Pad) for part in self.collate._parts(path))):
+        if isinstance(self.collate, Pad) or (path and any(isinstance(part, Pad) for part in self.collate.parts(path))):
             raise ValueError(
                 f"Packing fills packs, but the collate would pad each row of {tree.name(path or ())} on its own. "
                 "Collate it with Pack or Flat, or choose a strategy for padding, such as TokenBudget."
@@ -96,11 +96,11 @@ class Pairing:
 
 def _with_pack_length(collate: Collate, length: int | None) -> Collate:
     if isinstance(collate, Group):
-        return collate._replace(fields={key: _with_pack_length(part, length) for key, part in collate.fields.items()})
+        return collate.replace(fields={key: _with_pack_length(part, length) for key, part in collate.fields.items()})
     if not isinstance(collate, Pack):
         return collate
     if length is None and collate.length is None:
         raise ValueError("Pack has no length. Give it one, or use it with the Packing strategy.")
     if length is not None and collate.length not in (None, length):
         raise ValueError(f"Packing plans packs of {length}, but Pack has length={collate.length}. Leave Pack's out.")
-    return collate._replace(length=length or collate.length)
+    return collate.replace(length=length or collate.length)

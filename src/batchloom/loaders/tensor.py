@@ -71,7 +71,7 @@ class TensorLoader(Loader):
             self._device = None if device is None else torch.device(device)
         except RuntimeError:
             raise ValueError(f"device is {device!r}. Give a torch device, such as 'cuda' or 'cuda:1'.") from None
-        parts = self._pairing.collate._parts()
+        parts = self._pairing.collate.parts()
         self._runs_user_code = any(isinstance(part, OwnCollate) for part in parts)
         read = self._read  # checks the columns against the collate
         if any(isinstance(part, Stack) for part in parts):  # and this, that the plan's batches can be stacked
@@ -85,7 +85,7 @@ class TensorLoader(Loader):
             data = tree.fold(
                 data, lambda leaf, path: leaf.to(device) if isinstance(leaf, Ragged) else on_device(leaf, device)
             )
-        return self._pairing.collate._reader(data)
+        return self._pairing.collate.reader(data)
 
     def _batches(self, plan: Plan, epoch: int, done: int) -> Iterable[Any]:
         batches: Iterator[Any] = self._read(Selection(plan.order, plan.bounds))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from batchloom._checks import flag, integer
+from batchloom._checks import OptionError, flag, integer
 from batchloom._options import Options
 from batchloom._spans import round_up
 from batchloom.sampling.edges import choose_edges
@@ -57,10 +57,11 @@ class Strategy(Options, ABC):
     def _check_fit(self, widths: np.ndarray, limit: int, option: str) -> None:
         if widths.max() > limit:
             over, named = np.flatnonzero(widths > limit), f" of {self.key!r}" if isinstance(self.key, str) else ""
-            raise ValueError(
+            raise OptionError(
                 f"Row {over[0]}{named} takes {widths[over[0]]} positions, so it cannot fit in {option}={limit} "
                 f"({len(over)} of {len(widths)} rows cannot). Raise {option} to at least {widths.max()}, or truncate "
-                "the rows, as Pad(max_length=...) does."
+                "the rows, as Pad(max_length=...) does.",
+                "max_length",
             )
 
 
