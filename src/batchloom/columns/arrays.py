@@ -104,10 +104,29 @@ def zero(dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype, device="cpu")
 
 
+def copies_without_waiting(device: torch.device) -> bool:
+    """Whether a copy to `device` may be left running.
+
+    Never toward the host, which would read unfinished memory, nor toward MPS, which may read a source that is freed.
+    """
+    return device.type not in ("cpu", "mps")
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return `tensor` on `device`, without waiting for the device where that is safe."""
+    return tensor.to(device, non_blocking=copies_without_waiting(device))
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Put a new host array on `device` without waiting for the device."""
+    """Put a new host array on `device`. On the CPU the tensor shares its memory."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else send(tensor, device)
+
+
+def on_device(array: Array, device: torch.device) -> Array:
+    if device_of(array) == device:
+        return array
+    return (array if isinstance(array, Tensor) else own_tensor(array)).to(device)
 
 
 def common_dtype(dtypes: Iterable[torch.dtype], where: str) -> torch.dtype:
@@ -116,6 +135,34 @@ def common_dtype(dtypes: Iterable[torch.dtype], where: str) -> torch.dtype:
         return functools.reduce(torch.promote_types, distinct)
     except RuntimeError:
         raise TypeError(f"{where} mixes the dtypes {sorted(map(str, distinct))}. Convert them to one.") from None
+
+
+def always_holds(target: torch.dtype, source: torch.dtype) -> bool:
+    """Whether `cast` from `source` to `target` succeeds, whatever the values are.
+
+    >>> always_holds(torch.int64, torch.uint16), always_holds(torch.float32, torch.int32)
+    (True, False)
+    """
+    if source in (target, torch.bool):
+        return True
+    if target == torch.bool or (source.is_complex and not target.is_complex):
+        return False
+    inexact = target.is_floating_point or target.is_complex
+    if source.is_floating_point or source.is_complex:
+        return inexact and target.itemsize > 1 and torch.finfo(target).max >= torch.finfo(source).max
+    given = torch.iinfo(source)
+    if inexact:
+        return max(given.max, -given.min) <= 2 / torch.finfo(target).eps
+    return torch.iinfo(target).min <= given.min and given.max <= torch.iinfo(target).max
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return (tensor.float() if tensor.itemsize == 1 else tensor).isfinite()  # torch cannot ask an 8-bit float
+
+
+def _negative(tensor: Tensor) -> Tensor:
+    # Torch cannot compare every dtype, and MPS has no float64.
+    return tensor.float() < 0
 
 
 def cast(tensor: Tensor, dtype: torch.dtype, where: str) -> Tensor:
@@ -127,10 +174,10 @@ def cast(tensor: Tensor, dtype: torch.dtype, where: str) -> Tensor:
     converted = tensor.to(dtype)
     real = converted.real if converted.is_complex() and not tensor.is_complex() else converted
     if (tensor.is_floating_point() or tensor.is_complex()) and (dtype.is_floating_point or dtype.is_complex):
-        changed = real.to(tensor.dtype).isfinite() != tensor.isfinite()
+        changed = _finite(real) != _finite(tensor)
     else:
         # A round trip alone misses a wrap between signed and unsigned types of one size.
-        changed = (real.to(tensor.dtype) != tensor) | ((real.double() < 0) != (tensor.double() < 0))
+        changed = (real.to(tensor.dtype) != tensor) | (_negative(real) != _negative(tensor))
     if not tensor.is_meta and changed.any():
         value = tensor.flatten()[changed.flatten().nonzero()[0, 0]].item()
         raise ValueError(f"{where} holds {value}, which {dtype} cannot hold. Use a dtype that can, or another value.")

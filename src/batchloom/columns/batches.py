@@ -10,17 +10,18 @@ from torch import Tensor
 from batchloom._checks import flag, integer
 from batchloom._shuffle import shuffled_rows
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, common_dtype, device_of, dtype_of, zero
+from batchloom.columns.arrays import Array, cast, common_dtype, zero
+from batchloom.columns.column import Column, as_column
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.padding import Padding, gather_padded
-from batchloom.columns.ragged import Ragged, values_of
-from batchloom.columns.rows import count_rows
+from batchloom.columns.rows import columns_of, count_rows
 
 
-def gather_column(column: Any, selection: Selection) -> Iterator[Tensor]:
+def gather_column(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
     """Yield a column's batches, padded with zeros if it is ragged."""
-    if isinstance(column, Ragged):
-        return gather_padded(column, selection, Padding(), zero(dtype_of(column.values)))
+    column = as_column(leaf)
+    if column.ragged:
+        return gather_padded(column, selection, Padding(), zero(column.dtype))
     return gather_dense(column, selection)
 
 
@@ -52,7 +53,12 @@ def iter_batches(
 ) -> Batches:
     """Iterate once over batches of `data`'s rows. A batch has the data's containers, and holds new tensors.
 
-    The shuffle is `torch.randperm` from `generator`, or else from torch's global one.
+    Args:
+        data: A column, or columns with equally many rows in any containers. Ragged columns are padded with zeros.
+        batch_size: The rows of each batch but the last.
+        shuffle: Whether to take the rows in the order of a `torch.randperm`.
+        generator: What the shuffle draws from, in place of torch's global generator.
+        drop_last: Whether to leave out a last batch that is not full.
 
     >>> [batch["x"].tolist() for batch in iter_batches({"x": torch.arange(5)}, 2)]
     [[0, 1], [2, 3], [4]]
@@ -69,8 +75,8 @@ def iter_batches(
 
 
 def _permutation(data: Any, rows: int, generator: torch.Generator | None) -> np.ndarray:
-    first = next(iter(tree.leaves(data).values()))
-    device = device_of(values_of(first)) if generator is None else generator.device
+    first = next(iter(columns_of(data).values()))
+    device = first.device if generator is None else generator.device
     if device.type not in ("cpu", "meta"):
         return torch.randperm(rows, generator=generator, device=device).cpu().numpy()
     return shuffled_rows(rows, generator)
@@ -78,6 +84,10 @@ def _permutation(data: Any, rows: int, generator: torch.Generator | None) -> np.
 
 def cat(batches: Iterable[Any], dim: int = 0) -> Any:
     """Join batches that have the same containers, tensor by tensor.
+
+    Args:
+        batches: At least one batch.
+        dim: The axis along which each field's tensors are joined.
 
     >>> cat([{"x": torch.tensor([1, 2])}, {"x": torch.tensor([3])}])
     {'x': tensor([1, 2, 3])}

@@ -8,17 +8,30 @@ and so do large batches where torch has several threads to copy them.
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
-from batchloom.columns.arrays import Array, device_of, lasting_view, row_bytes, upload
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.arrays import (
+    Array,
+    always_holds,
+    blocks,
+    cast,
+    device_of,
+    lasting_view,
+    own_tensor,
+    row_bytes,
+    upload,
+)
+from batchloom.columns.column import Column, as_column
 
 CHUNK_BYTES = 256 * 1024
 CHUNK_BATCHES = 64
+_BLOCK_BYTES = 1 << 22
+_BLOCK_ROWS = 1 << 16
 
 
 class Selection:
@@ -70,8 +83,9 @@ def _gains_from_threads(column: Array, selection: Selection) -> bool:
     return plain and torch.get_num_threads() > 1 and selection.largest * row_bytes(column) > CHUNK_BYTES
 
 
-def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:
-    """Yield each batch's rows of a dense column. See Note [Host gathers]."""
+def gather_dense(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
+    """Yield each batch's rows of a column that is not ragged. See Note [Host gathers]."""
+    (column,) = as_column(leaf).parts
     view = lasting_view(column)
     if view is None or _gains_from_threads(column, selection):
         assert isinstance(column, Tensor)
@@ -88,24 +102,19 @@ def gather_dense(column: Array, selection: Selection) -> Iterator[Tensor]:
     return map(torch.from_numpy, chain.from_iterable(chunks()))
 
 
-def starts_and_lengths(column: Ragged, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    offsets = column.offsets.numpy()
-    starts = offsets.take(rows)
-    return starts, offsets[1:].take(rows) - starts
-
-
-def gather_lengths(column: Ragged, selection: Selection) -> Iterator[np.ndarray]:
+def gather_lengths(column: Column, selection: Selection) -> Iterator[np.ndarray]:
     """Yield the lengths of each batch's rows."""
     for rows, bounds in selection.chunks(selection.largest * 8):
-        yield from _cut(starts_and_lengths(column, rows)[1], bounds)
+        yield from _cut(column.locate(rows)[1], bounds)
 
 
-def gather_flat(column: Ragged, selection: Selection) -> Iterator[Tensor]:
+def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
     """Yield the values of each batch's rows, end to end. See Note [Host gathers]."""
-    values, view = column.values, lasting_view(column.values)
+    (values,) = column.parts
+    view = lasting_view(values)
     mean_batch = selection.largest * len(values) / len(column)
     for rows, bounds in selection.chunks(mean_batch * (8 if view is None else max(8, row_bytes(view())))):
-        starts, lengths = starts_and_lengths(column, rows)
+        starts, lengths = column.locate(rows)
         index, value_bounds = positions(starts, lengths), offsets_of(lengths)[bounds]
         if view is not None:
             yield from map(torch.from_numpy, _cut(_take(view(), index), value_bounds))
@@ -113,3 +122,21 @@ def gather_flat(column: Ragged, selection: Selection) -> Iterator[Tensor]:
             assert isinstance(values, Tensor)
             for part in _cut(index, value_bounds):
                 yield values.index_select(0, upload(part, device_of(values)))
+
+
+def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
+    """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
+    (values,) = column.parts
+    for first in range(0, len(column), _BLOCK_ROWS):
+        starts, lengths = column.locate(np.arange(first, min(first + _BLOCK_ROWS, len(column))))
+        block_of_row = lengths.cumsum() * row_bytes(values) // _BLOCK_BYTES
+        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(block_of_row)) + 1).tolist(), len(starts)]):
+            yield values[starts[start] : starts[stop - 1] + lengths[stop - 1]], lengths[start:stop]
+
+
+def check_cast(column: Column, dtype: torch.dtype, where: str) -> None:
+    """Refuse a `dtype` that cannot hold the column's values. They are read only if the two dtypes leave that open."""
+    if not always_holds(dtype, column.dtype):
+        for values, _ in row_blocks(column):
+            for block in blocks(values):
+                cast(own_tensor(block), dtype, where)

@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from batchloom._spans import round_up
-from batchloom.columns.arrays import lasting_view, row_bytes, upload
-from batchloom.columns.gather import Selection, starts_and_lengths
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.arrays import lasting_view, row_bytes, send, upload
+from batchloom.columns.column import Column
+from batchloom.columns.gather import Selection
 
 # From this many bytes of padding in a row, a Python call per row costs less than copying what is then blanked.
 WIDE_STRIP_BYTES = 32 * 1024
@@ -50,20 +50,21 @@ def _steps(width: int, first: bool) -> np.ndarray:
     return as_strided(step[width:], (width + 1, width), (-1, 1), writeable=False)
 
 
-def gather_padded(column: Ragged, selection: Selection, padding: Padding, fill: Tensor) -> Iterator[Tensor]:
+def gather_padded(column: Column, selection: Selection, padding: Padding, fill: Tensor) -> Iterator[Tensor]:
     """Yield each batch's rows, padded with the 0-d `fill`. See Note [Host gathers].
 
     Each row is read through a window as wide as the batch, and whatever the window shows of other rows is blanked.
     """
-    view = lasting_view(column.values)
+    (values,) = column.parts
+    view = lasting_view(values)
 
     def gather(part: Selection) -> Iterator[Tensor]:
-        starts, lengths = starts_and_lengths(column, part.order)
+        starts, lengths = column.locate(part.order)
         lengths = padding.kept(lengths)
         widths = round_up(np.maximum.reduceat(lengths, part.bounds[:-1]), padding.round_to)
         if view is None:
-            assert isinstance(column.values, Tensor)
-            return _with_torch(column.values, part, starts, lengths, widths, padding.left, fill)
+            assert isinstance(values, Tensor)
+            return _with_torch(values, part, starts, lengths, widths, padding.left, fill)
         return map(torch.from_numpy, _with_numpy(view, part, starts, lengths, widths, padding.left, fill.numpy()))
 
     # In parts, so that the rows' starts and lengths take no room beside the plan.
@@ -147,7 +148,7 @@ def _with_torch(
     # Every shape comes from the host, so nothing here waits for the device.
     device, features = values.device, values.shape[1:]
     starts, lengths = upload(host_starts, device)[:, None], upload(host_lengths, device)[:, None]
-    steps, fill = torch.arange(int(widths.max()), device=device), fill.to(device, non_blocking=True)
+    steps, fill = torch.arange(int(widths.max()), device=device), send(fill, device)
     for (start, stop), width in zip(selection.spans(), widths.tolist(), strict=True):
         shape = (stop - start, width)
         within: Any = steps[:width] + (lengths[start:stop] - width) if left else steps[:width]

@@ -1,36 +1,41 @@
 """A column whose rows vary in length."""
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.columns.arrays import Array, check_array, device_of, own_tensor
+from batchloom.columns.arrays import Array, check_array, on_device, own_tensor
+from batchloom.columns.column import Column
 from batchloom.columns.samples import concatenate
 
 
-class Ragged:
+class Ragged(Column):
     """Rows of varying length: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    `values` is the tensor or array that was given, not a copy, and may have feature axes. `offsets` is an int64 tensor
-    on the CPU wherever the values are, so that shapes are known without asking a device.
+    Args:
+        values: All rows end to end, with or without feature axes. This tensor or array is kept, not copied.
+        offsets: Where each row starts, and where the last one ends. They are kept as an int64 tensor on the CPU
+            wherever the values are, so that shapes are known without asking a device.
 
     >>> rows = Ragged.from_sequences([[1, 2, 3], [], [4]])
     >>> rows.offsets.tolist(), rows[0].tolist()
     ([0, 3, 3, 4], [1, 2, 3])
     """
 
-    def __init__(self, values: Array, offsets: Any) -> None:
+    kind = "ragged"
+
+    def __init__(self, values: Tensor | np.ndarray, offsets: Tensor | ArrayLike) -> None:
         check_array(values, "Ragged values")
         self.values = values
         self.offsets = torch.from_numpy(_checked(offsets, len(values)))
 
     @classmethod
-    def from_sequences(cls, sequences: Iterable[Any]) -> "Ragged":
+    def from_sequences(cls, sequences: Iterable[Tensor | ArrayLike]) -> "Ragged":
         """Copy lists, arrays or tensors, which may differ in their first axis only, into one column."""
         sequences = list(sequences)
         if not sequences:
@@ -40,22 +45,38 @@ class Ragged:
 
     @property
     def lengths(self) -> Tensor:
+        """The length of every row, on the CPU."""
         return self.offsets.diff()
 
+    @property
+    def parts(self) -> Sequence[Array]:
+        return (self.values,)
+
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.offsets.shape[0] - 1
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        offsets = self.offsets.numpy()
+        starts = offsets.take(rows)
+        return starts, offsets[1:].take(rows) - starts
+
+    def row_lengths(self) -> np.ndarray:
+        return np.diff(self.offsets.numpy())
+
+    def row(self, index: int) -> Tensor:
+        row = range(len(self))[index]
+        start, stop = self.offsets.numpy()[row : row + 2].tolist()
+        return own_tensor(self.values[start:stop])
 
     def __getitem__(self, index: int | slice) -> Any:
         """Return a copy of one row, or for a slice a `Ragged` over the same values."""
-        if isinstance(index, slice):
-            start, stop, step = index.indices(len(self))
-            if step != 1:
-                raise ValueError(f"A Ragged is sliced with a step of 1, but got {step}.")
-            offsets = self.offsets[start : max(start, stop) + 1]
-            return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
-        row = range(len(self))[operator.index(index)]
-        start, stop = self.offsets.numpy()[row : row + 2].tolist()
-        return own_tensor(self.values[start:stop])
+        if not isinstance(index, slice):
+            return self.row(index)
+        start, stop, step = index.indices(len(self))
+        if step != 1:
+            raise ValueError(f"A Ragged is sliced with a step of 1, but got {step}.")
+        offsets = self.offsets[start : max(start, stop) + 1]
+        return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
 
     def to(self, device: torch.device | str) -> "Ragged":
         """Return the same rows with their values on `device`."""
@@ -67,12 +88,6 @@ class Ragged:
 
 def values_of(column: Any) -> Any:
     return column.values if isinstance(column, Ragged) else column
-
-
-def on_device(array: Array, device: torch.device) -> Array:
-    if device_of(array) == device:
-        return array
-    return (array if isinstance(array, Tensor) else own_tensor(array)).to(device)
 
 
 def _checked(offsets: Any, total: int) -> np.ndarray:

@@ -4,19 +4,21 @@ import operator
 from typing import Any
 
 from batchloom.columns import tree
-from batchloom.columns.arrays import check_array, own_tensor
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.column import Column, as_column
+
+
+def columns_of(data: Any) -> dict[tree.Path, Column]:
+    """Return the columns of a tree, by path."""
+    return {path: as_column(leaf, tree.name(path)) for path, leaf in tree.leaves(data).items()}
 
 
 def count_rows(data: Any) -> int:
     """Return the row count that all columns share, or say what is wrong with them."""
-    columns = tree.leaves(data)
+    columns = columns_of(data)
     if not columns:
         raise ValueError(f"The data is an empty {type(data).__name__}. Give at least one column.")
     first = next(iter(columns))
     for path, column in columns.items():
-        if not isinstance(column, Ragged):
-            check_array(column, tree.name(path))
         if len(column) != len(columns[first]):
             raise ValueError(
                 f"{tree.name(path)} has {len(column)} rows, but {tree.name(first)} has {len(columns[first])}. "
@@ -28,13 +30,17 @@ def count_rows(data: Any) -> int:
     return len(columns[first])
 
 
-def ragged_columns(data: Any) -> dict[tree.Path, Ragged]:
-    return {path: column for path, column in tree.leaves(data).items() if isinstance(column, Ragged)}
+def ragged_columns(data: Any) -> dict[tree.Path, Column]:
+    return {path: column for path, column in columns_of(data).items() if column.ragged}
 
 
 class Rows:
     """A map-style dataset over columns. A sample has the data's containers, and holds copies.
 
+    Args:
+        data: A column, or columns with equally many rows in any containers.
+
+    >>> from batchloom import Ragged
     >>> Rows({"tokens": Ragged.from_sequences([[1, 2], [3]])})[1]
     {'tokens': tensor([3])}
     """
@@ -48,6 +54,4 @@ class Rows:
 
     def __getitem__(self, index: int) -> Any:
         row = operator.index(index)
-        return tree.fold(
-            self.data, lambda column, path: column[row] if isinstance(column, Ragged) else own_tensor(column[row])
-        )
+        return tree.fold(self.data, lambda leaf, path: as_column(leaf).row(row))

@@ -14,19 +14,24 @@ import torch
 from torch import Tensor
 
 from batchloom.columns import tree
-from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks, dtype_of
+from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks
+from batchloom.columns.column import Column, as_column
+from batchloom.columns.gather import row_blocks
 from batchloom.columns.mapped import map_file
-from batchloom.columns.ragged import Ragged, values_of
-from batchloom.columns.rows import count_rows
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import columns_of, count_rows
 
 VERSION = 1
 MANIFEST = "columns.json"
 
 
 def save_columns(folder: str | os.PathLike[str], data: Any) -> None:
-    """Write columns to a new folder. `data` may be an iterator of pieces, whose rows are stored one after another.
+    """Write columns to a new folder. It appears whole or not at all.
 
-    The folder appears whole or not at all. Named tuples, dataclasses and mappings are stored as dicts.
+    Args:
+        folder: A folder that does not exist, or is empty.
+        data: Columns in any containers, or an iterator of such pieces, whose rows are stored one after another. Named
+            tuples, dataclasses and mappings are stored as dicts.
     """
     folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -66,9 +71,9 @@ def load_columns(folder: str | os.PathLike[str]) -> Any:
 class _GrowingFile:
     """A `.npy` file that gains rows. numpy leaves room in the header for the first axis to grow."""
 
-    def __init__(self, file: BinaryIO, like: Array) -> None:
-        self.file, self.rows, self.shape = file, 0, tuple(like.shape[1:])
-        self.dtype = _stored_dtype(dtype_of(like))
+    def __init__(self, file: BinaryIO, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        self.file, self.rows, self.shape = file, 0, shape
+        self.dtype = _stored_dtype(dtype)
         self.write_header()
 
     def write_header(self) -> None:
@@ -93,11 +98,10 @@ def _stored_dtype(dtype: torch.dtype) -> np.dtype:
 def _describe(piece: Any) -> Any:
     numbers = {path: number for number, path in enumerate(tree.leaves(piece))}
 
-    def column(value: Any, path: tree.Path) -> dict[str, Any]:
-        array = values_of(value)
-        dtype = str(dtype_of(array)).removeprefix("torch.")
-        kind = "ragged" if isinstance(value, Ragged) else "dense"
-        return {"kind": kind, "file": numbers[path], "dtype": dtype, "shape": list(array.shape[1:])}
+    def column(leaf: Any, path: tree.Path) -> dict[str, Any]:
+        found = as_column(leaf)
+        dtype = str(found.dtype).removeprefix("torch.")
+        return {"kind": found.kind, "file": numbers[path], "dtype": dtype, "shape": list(found.features)}
 
     def container(node: Any, children: dict[Any, Any]) -> dict[str, Any]:
         if isinstance(node, tuple | list) and not hasattr(node, "_fields"):
@@ -114,10 +118,20 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
     columns, rows = None, 0
     with contextlib.ExitStack() as stack:
 
-        def append(name: str, array: Array) -> None:
-            if name not in files:
-                files[name] = _GrowingFile(stack.enter_context((folder / name).open("wb")), array)
-            files[name].append(array)
+        def create(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> _GrowingFile:
+            files[name] = _GrowingFile(stack.enter_context((folder / name).open("wb")), dtype, shape)
+            return files[name]
+
+        def append(file: int, column: Column) -> None:
+            values, offsets = f"{file}.npy", f"{file}.offsets.npy"
+            if values not in files:
+                create(values, column.dtype, column.features)
+                if column.kind != "dense":
+                    create(offsets, torch.int64, ()).append(np.zeros(1, np.int64))
+            for block, lengths in row_blocks(column):
+                if offsets in files:
+                    files[offsets].append(files[values].rows + lengths.cumsum())
+                files[values].append(block)
 
         for number, piece in enumerate(pieces):
             rows += count_rows(piece)
@@ -127,11 +141,8 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
                     f"Piece {number} has the columns {_describe(piece)}, but the first has {columns}. "
                     "Give every piece the same fields in the same order, with the same dtypes and feature axes."
                 )
-            for file, column in enumerate(tree.leaves(piece).values()):
-                if isinstance(column, Ragged):
-                    stored = files[f"{file}.npy"].rows if number else 0
-                    append(f"{file}.offsets.npy", column.offsets[min(number, 1) :] + stored)
-                append(f"{file}.npy", values_of(column))
+            for file, column in enumerate(columns_of(piece).values()):
+                append(file, column)
         if columns is None:
             raise ValueError("There are no pieces to save. Give at least one row.")
         manifest = stack.enter_context((folder / MANIFEST).open("wb"))

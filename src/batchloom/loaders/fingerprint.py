@@ -11,8 +11,9 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
-from batchloom.columns.arrays import Array, blocks, dtype_of, own_tensor
-from batchloom.columns.ragged import Ragged, values_of
+from batchloom.columns.arrays import Array, blocks, own_tensor
+from batchloom.columns.column import Column, Dense
+from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Rows
 from batchloom.loaders.keys import read_rows
 from batchloom.sampling.keys import digest
@@ -28,10 +29,11 @@ def describe_columns(dataset: Any) -> dict[str, str]:
     if isinstance(dataset, Subset):
         return {**describe_columns(dataset.dataset), "subset": digest(np.asarray(dataset.indices, dtype=np.int64))}
     shapes, dtypes = [], []
-    for path, column in _columns(dataset).items():
-        values = values_of(column)
-        shapes.append(f"{tree.name(path)} {[*['ragged'] * isinstance(column, Ragged), *values.shape[1:]]}")
-        dtypes.append(str(dtype_of(values)))
+    for path, leaf in _columns(dataset).items():
+        column = leaf if isinstance(leaf, Column) else Dense(leaf)  # unchecked: a TensorDataset may be sparse
+        axes = [*column.features] if column.kind == "dense" else [column.kind, *column.features]
+        shapes.append(f"{tree.name(path)} {axes}")
+        dtypes.append(str(column.dtype))
     return {"shapes": _short(shapes), "dtypes": _short(dtypes)} if shapes else {}
 
 

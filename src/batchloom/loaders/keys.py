@@ -5,11 +5,11 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.column import as_column
+from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.rows import Rows, ragged_columns
 from batchloom.sampling.keys import Key, as_keys, field_of, key_function, scan
 from batchloom.sampling.randomness import Seeded
@@ -29,14 +29,17 @@ def read_rows(dataset: Any, rows: list[int]) -> list[Any]:
 
 
 def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:
-    column = next(iter(ragged_columns(rows.data).values()), None) if key is None else field_of(rows.data, key)
-    if column is None:
+    leaf = next(iter(ragged_columns(rows.data).values()), None) if key is None else field_of(rows.data, key)
+    if leaf is None:
         return None
-    if isinstance(column, Ragged):
-        return column.lengths.numpy()
-    if not isinstance(column, Tensor | np.ndarray):
-        raise TypeError(f"key={key!r} names a {type(column).__name__}, not one column. Give a function of a sample.")
-    return as_keys(column) if column.ndim == 1 else np.full(len(rows), column.shape[1])
+    if tree.fields(leaf) is not None:
+        raise TypeError(f"key={key!r} names a {type(leaf).__name__}, not one column. Give a function of a sample.")
+    column = as_column(leaf, f"key={key!r}")
+    if column.ragged:
+        return column.row_lengths()
+    if column.features:
+        return np.full(len(rows), column.features[0])
+    return as_keys(next(gather_dense(column, Selection(np.arange(len(rows)), np.array([0, len(rows)])))))
 
 
 def _default_key(sample: Any) -> Callable[[Any], Any] | None:

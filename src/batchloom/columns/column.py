@@ -1,0 +1,153 @@
+"""What every kind of column has in common.
+
+A column keeps its values in `parts`: arrays of one dtype and one shape after the first axis. Think of them as laid end
+to end; a *position* is a place along that joint axis. A kind of column subclasses `Column` and answers three questions:
+
+- `len(column)`: how many rows are there?
+- `column.parts`: which arrays hold the values?
+- `column.locate(rows)`: at which position does each of these rows start, and how long is it?
+
+Its `kind` says how a row reads. A "dense" row is the one position where it starts, a "ragged" row is a sequence of
+positions, and a "text" row is a sequence of UTF-8 bytes that reads as a string.
+
+All else is written once, on top of that: single rows and lengths here, batches in `gather` and `padding`, moves in
+`devices`, and the store and the hashes through `gather.row_blocks`. A user's bare tensor or array is a column too, so
+code that meets a leaf of the data calls `as_column` and never asks for its class.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from batchloom._spans import offsets_of
+from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor
+
+Kind = Literal["dense", "ragged", "text"]
+
+
+class Column(ABC):
+    """Rows whose values lie in `parts`. The module's docstring has the contract."""
+
+    kind: Kind
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence[Array]:
+        """The arrays that hold the values, at least one. They may hold more than the rows use."""
+
+    @abstractmethod
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's first position and its length, which is 1 if it is dense. No row crosses a part's end.
+
+        The caller may not edit the results.
+        """
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the rows are sequences of numbers, which a collate pads, packs or joins."""
+        return self.kind == "ragged"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.parts[0])
+
+    @property
+    def features(self) -> tuple[int, ...]:
+        """The shape of a dense row, or of one position of a ragged row."""
+        return tuple(self.parts[0].shape[1:])
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.parts[0])
+
+    def part_bounds(self) -> np.ndarray:
+        """Return the position at which each part starts, and where the last one ends."""
+        return offsets_of([part.shape[0] for part in self.parts])
+
+    def row_lengths(self) -> np.ndarray:
+        """Return the length of every row, as a new int64 array."""
+        return self.locate(np.arange(len(self)))[1].astype(np.int64)
+
+    def row(self, index: int) -> Any:
+        """Return a copy of one row."""
+        starts, lengths = self.locate(np.array([range(len(self))[operator.index(index)]]))
+        bounds = self.part_bounds()
+        number = int(bounds[1:-1].searchsorted(starts[0], "right"))
+        part, start = self.parts[number], int(starts[0] - bounds[number])
+        return own_tensor(part[start] if self.kind == "dense" else part[start : start + int(lengths[0])])
+
+
+class Dense(Column):
+    """A tensor or array, whose first axis counts the rows."""
+
+    kind = "dense"
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return self.array.shape[0]
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return (self.array,)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return rows, ones(len(rows))
+
+    def row(self, index: int) -> Any:
+        return own_tensor(self.array[index])
+
+
+class Spans(Column):
+    """Rows that are listed one by one: row `i` is `lengths[i]` positions of `parts`, from `starts[i]` on."""
+
+    def __init__(self, kind: Kind, parts: Sequence[Array], starts: np.ndarray, lengths: np.ndarray) -> None:
+        self.kind, self._parts, self._starts, self._lengths = kind, parts, starts, lengths
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return self._parts
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._starts[rows], self._lengths[rows]
+
+
+def ones(count: int) -> np.ndarray:
+    """Return the lengths of dense rows. They take no room."""
+    return np.ndarray(count, np.int64, _ONE, strides=(0,))
+
+
+_ONE = np.int64(1).tobytes()
+
+
+def as_column(leaf: Any, where: str = "The data") -> Column:
+    """Return a leaf of the data as a column, or say why it is none."""
+    if isinstance(leaf, Column):
+        return leaf
+    check_array(leaf, where)
+    return Dense(leaf)
+
+
+def as_sequences(column: Column) -> Column:
+    """Return a dense column with feature axes as a ragged one, whose rows run along the first. Others stay as they are.
+
+    >>> as_sequences(as_column(torch.zeros(2, 3, 4))).row_lengths().tolist()
+    [3, 3]
+    """
+    if column.kind != "dense" or not column.features:
+        return column
+    length, *features = column.features
+    parts = [part.reshape(len(part) * length, *features) for part in column.parts]
+    starts = column.locate(np.arange(len(column)))[0].astype(np.int64) * length
+    return Spans("ragged", parts, starts, np.broadcast_to(np.int64(length), len(column)))
