@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from batchloom.columns import tree
+from batchloom.columns.arrays import copies_without_waiting
 
 _PLAIN = {str, bytes, int, float, bool}
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    # Only a copy toward a device with streams may be left running: the host would read unfinished memory.
-    non_blocking = device.type not in ("cpu", "mps")
+    non_blocking = copies_without_waiting(device)
 
     def move(item: Any) -> Any:
         kind: type = type(item)
