@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from batchloom.collate.base import Collate
 from batchloom.collate.flat import Flat, FlatBatch, Jagged
 from batchloom.collate.graphs import Graphs
 from batchloom.collate.group import Group
@@ -57,6 +58,7 @@ __all__ = [
     "AsList",
     "BatchSampler",
     "BucketSampler",
+    "Collate",
     "Comparison",
     "DatasetDataModule",
     "DatasetLoader",

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from batchloom import (
     Append,
     AsList,
+    Collate,
     DatasetLoader,
     Flat,
     Group,
@@ -133,6 +134,33 @@ def test_a_subclass_with_its_own_call_is_not_bypassed():
             return 2 * super().__call__(samples)
 
     assert_same(from_columns(torch.arange(2), Doubled()), [tensor([0, 2])])
+
+
+class Noisy(Collate):
+    def __call__(self, samples):
+        return Pad()(samples) + torch.rand(())
+
+
+class NoisyPad(Pad):
+    def from_columns(self, data, path):
+        part = super().from_columns(data, path)
+        return part._replace(value=lambda selection: (batch + torch.rand(()) for batch in part.value(selection)))
+
+
+def test_a_collate_of_ones_own_serves_columns_and_samples_alone_or_in_a_group():
+    data, group = columns(), Group(ids=Noisy())
+    batches = from_columns(data, group)
+    assert_same(batches, from_samples(Rows(data), group))
+    assert_same([batch["ids"] for batch in batches], from_columns(data["ids"], Noisy()))
+    assert_same([batch["ids"].floor() for batch in batches], from_columns(data["ids"], Pad()))
+
+
+@pytest.mark.parametrize("collate", [Noisy(), NoisyPad()], ids=["Collate", "Pad"])
+def test_a_users_subclass_runs_seeded(collate):
+    before = torch.get_rng_state()
+    first, again = (from_columns(columns(), Group(ids=collate), seed=1) for _ in range(2))
+    assert_same(first, again)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_stack_takes_ragged_rows_only_if_each_batch_has_one_length():

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.collate.base import Part, mapped
+from batchloom.collate.base import Sizing
 from batchloom.collate.fields import Field
+from batchloom.collate.parts import Part, mapped
 from batchloom.collate.sequences import SequenceCollate
 from batchloom.columns import tree
 from batchloom.columns.arrays import upload
@@ -31,13 +32,17 @@ class EndToEnd(SequenceCollate):
     """A collate whose batch follows from the rows' concatenated values and their lengths."""
 
     @abstractmethod
-    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Any: ...
+    def arrange(self, values: Tensor, lengths: np.ndarray) -> Any: ...
 
-    def _join(self, field: Field) -> Part:
-        return Part(self._arrange(*concatenate(field.items, field.where)))
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(padded=False)
 
-    def _gather(self, column: Ragged, path: tree.Path) -> Part:
-        return Part(mapped(self._arrange, partial(gather_flat, column), partial(gather_lengths, column)))
+    def join_field(self, field: Field) -> Part:
+        return Part(self.arrange(*concatenate(field.items, field.where)))
+
+    def read_column(self, column: Ragged, path: tree.Path) -> Part:
+        return Part(mapped(self.arrange, partial(gather_flat, column), partial(gather_lengths, column)))
 
 
 class Flat(EndToEnd):
@@ -47,7 +52,7 @@ class Flat(EndToEnd):
     FlatBatch(values=tensor([1, 2, 3]), cu_seqlens=tensor([0, 2, 3], dtype=torch.int32), max_length=2)
     """
 
-    def _arrange(self, values: Tensor, lengths: np.ndarray) -> FlatBatch:
+    def arrange(self, values: Tensor, lengths: np.ndarray) -> FlatBatch:
         if values.shape[0] >= 2**31:
             raise ValueError(f"A batch of {len(values)} positions is too long for int32 offsets. Lower batch_size.")
         return FlatBatch(values, upload(offsets_of(lengths).astype(np.int32), values.device), int(lengths.max()))
@@ -60,7 +65,7 @@ class Jagged(EndToEnd):
     (tensor([1, 2]), tensor([3]))
     """
 
-    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
+    def arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
         # With the extremes given, attention need not ask the device for them.
         offsets = upload(offsets_of(lengths), values.device)
         return torch.nested.nested_tensor_from_jagged(

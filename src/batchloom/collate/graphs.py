@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.collate.base import Part, field_name, mapped
 from batchloom.collate.fields import Field
 from batchloom.collate.flat import EndToEnd
+from batchloom.collate.options import field_name
+from batchloom.collate.parts import Part, mapped
 from batchloom.columns import tree
 from batchloom.columns.arrays import host_view, own_tensor, upload
 from batchloom.columns.gather import gather_lengths
@@ -23,10 +24,13 @@ _CHECK_BLOCK = 1 << 16
 class Graphs(EndToEnd):
     """Join graphs, given as mappings, into one with no edge between them.
 
-    The field `edge_index` holds `[edges, 2]` node numbers within each graph, and becomes `[2, edges]` numbers within
-    the batch. Other sequence fields are concatenated, and the rest stacked. The new field "batch" gives each node's
-    graph, and "ptr" where each graph's nodes start. `nodes` names a field with one entry per node: by default "x", or
-    else the first sequence field.
+    Sequence fields are concatenated, and the rest stacked. The new field "batch" gives each node's graph, and "ptr"
+    where each graph's nodes start.
+
+    Args:
+        nodes: The name of a field with one entry per node. By default "x", or else the first sequence field.
+        edge_index: The name of the field that holds `[edges, 2]` node numbers within each graph. It comes out as
+            `[2, edges]` numbers within the batch.
 
     >>> Graphs()([{"x": [6, 8], "edge_index": [[0, 1]]}, {"x": [7, 7, 7], "edge_index": [[2, 0]]}])["edge_index"]
     tensor([[0, 4],
@@ -41,7 +45,7 @@ class Graphs(EndToEnd):
     def _named(self) -> tuple[str | None, ...]:
         return self.nodes or "x", self.edge_index
 
-    def _arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
+    def arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
         return values
 
     def _node_field(self, graph: Any, sequences: Sequence[Any]) -> Any:
@@ -49,9 +53,8 @@ class Graphs(EndToEnd):
             raise TypeError(f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate.")
         if taken := {"batch", "ptr"} & set(graph):
             raise ValueError(f"Graphs adds the field {taken.pop()!r}, which the data has. Rename it.")
-        nodes = self.nodes or next(
-            (key for key in ("x", *sequences) if key in set(sequences) - {self.edge_index}), None
-        )
+        guesses = (key for key in ("x", *sequences) if key in sequences and key != self.edge_index)
+        nodes = self.nodes or next(guesses, None)
         if nodes not in sequences or self.edge_index not in sequences:
             raise ValueError(
                 f"Graphs needs the sequence fields nodes={nodes!r} and edge_index={self.edge_index!r}, but the data's "
@@ -70,30 +73,31 @@ class Graphs(EndToEnd):
                 f"Name a field of the nodes, as in Graphs(nodes={others[0]!r})."
             )
 
-    def _find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
+    def find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
         arrays = {path: field for path, field in fields.items() if field.is_array}
         named = {path for path in arrays if path[-1] in self._named}
-        known = self._sequences
+        known = self.known_sequences
         if known is None:  # a field as long as the nodes or the edges belongs to them
             lengths = [arrays[path].lengths for path in named]
             known = frozenset(path for path, field in arrays.items() if field.lengths in lengths)
         return named | known | {path for path, field in arrays.items() if field.varies}
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+    def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         values = tree.unzip(samples, path) if isinstance(samples[0], Mapping) else {}
         arrays = {key: field for key, items in values.items() if (field := Field(items, (*path, key))).is_array}
         # Not by what varies: among graphs of one size, only the fields of the edges do.
-        known = [key for key in arrays if (*path, key) in (self._sequences or ()) and key != self.edge_index]
-        nodes = self._node_field(samples[0], [key for key in arrays if not known or key in (*known, *self._named)])
+        known = [key for key in arrays if (*path, key) in (self.known_sequences or ()) and key != self.edge_index]
+        sequences = [key for key in arrays if not known or key in (*known, *self._named)]
+        nodes = self._node_field(samples[0], sequences)
         self._refuse_edge_field(nodes, {key: field.lengths for key, field in arrays.items() if field.varies})
-        batch = EndToEnd._from_samples(self.replace(nodes=nodes), samples, path).value
+        batch = EndToEnd.from_samples(self.replace(nodes=nodes), samples, path).value
         node_counts, edge_counts = np.array(arrays[nodes].lengths), np.array(arrays[self.edge_index].lengths)
         if batch[self.edge_index].shape == (0,):  # empty lists only
             batch = tree.rebuild(batch, {**batch, self.edge_index: batch[self.edge_index].long().view(0, 2)})
         self._check_edges(batch[self.edge_index], node_counts, edge_counts, 0)
         return Part(self._finish(batch, node_counts, edge_counts))
 
-    def _from_columns(self, data: Any, path: tree.Path) -> Part:
+    def from_columns(self, data: Any, path: tree.Path) -> Part:
         columns = data if isinstance(data, Mapping) else {}
         lengths = {key: column.lengths.numpy() for key, column in columns.items() if isinstance(column, Ragged)}
         node_field = self._node_field(data, list(lengths))
@@ -104,7 +108,7 @@ class Graphs(EndToEnd):
             block = edges[first : first + _CHECK_BLOCK]
             values = own_tensor(block.values)
             self._check_edges(values, node_counts[first : first + _CHECK_BLOCK], block.lengths.numpy(), first)
-        read = super()._from_columns(data, path).value
+        read = super().from_columns(data, path).value
         return Part(mapped(self._finish, read, partial(gather_lengths, nodes), partial(gather_lengths, edges)))
 
     def _check_edges(self, edges: Tensor, node_counts: np.ndarray, edge_counts: np.ndarray, first: int) -> None:
@@ -116,7 +120,9 @@ class Graphs(EndToEnd):
         if edges.is_meta or not len(edges):
             return
         pairs = edges.cpu().numpy()
-        if (outside := np.flatnonzero(((pairs < 0) | (pairs >= node_counts.repeat(edge_counts)[:, None])).any(1))).size:
+        limits = node_counts.repeat(edge_counts)[:, None]
+        outside = np.flatnonzero(((pairs < 0) | (pairs >= limits)).any(1))
+        if outside.size:
             graph = edge_counts.cumsum().searchsorted(outside[0], "right")
             raise ValueError(
                 f"Graph {first + graph} has {node_counts[graph]} nodes, but the edge {pairs[outside[0]].tolist()}. "
@@ -131,6 +137,5 @@ class Graphs(EndToEnd):
         else:
             shifted = (edges.T.long() + upload(shifts, device)).contiguous()
         graph_of_node = upload(np.arange(len(node_counts)).repeat(node_counts), device)
-        return tree.rebuild(
-            batch, {**batch, self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)}
-        )
+        added = {self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)}
+        return tree.rebuild(batch, {**batch, **added})

@@ -1,52 +1,64 @@
 """`Group`: one collate per field."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from batchloom._options import describe
-from batchloom.collate.base import Collate, Part, join_readers, join_values
+from batchloom.collate.base import BuiltIn, Collate
 from batchloom.collate.pad import Pad
+from batchloom.collate.parts import Part, join_readers, join_values
 from batchloom.columns import tree
+
+CollateLike = Callable[[list[Any]], Any]  # a `Collate`, or any function of a list of samples
 
 
 class OwnCollate(Collate):
     """A user's collate function, which always gets a list of samples."""
 
-    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, function: CollateLike) -> None:
         self.function = function
 
     def __repr__(self) -> str:
         return describe(self.function)
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
-        return Part(self.function(list(samples)))
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        return self.function(list(samples))
 
 
-def as_collate(collate: Any) -> Collate:
+def as_collate(collate: CollateLike) -> Collate:
     if isinstance(collate, type) or not callable(collate):
         raise TypeError(f"{collate!r:.60} is not a collate. Give an instance such as Pad(), or a function of samples.")
-    # A subclass with a call of its own must be called, and not bypassed by a gather.
-    ours = isinstance(collate, Collate) and type(collate).__call__ is Collate.__call__
-    return collate if ours else OwnCollate(collate)
+    # A subclass of ours with a call of its own must be called, and not bypassed by a gather.
+    calls_itself = isinstance(collate, BuiltIn) and type(collate).__call__ is not BuiltIn.__call__
+    return collate if isinstance(collate, Collate) and not calls_itself else OwnCollate(collate)
 
 
-class Group(Collate):
-    """Collate each field in its own way.
+class Group(BuiltIn):
+    """Collate each field in its own way, with a collate or a function of that field's values.
 
-    By position, `Group(Pad(), Stack())` or a list of collates needs one for every field, and gives a tuple. By name,
-    `Group(labels=Pad(val=-100))` or a mapping leaves the other fields to the default collate.
+    Args:
+        fn: The collate of the first field, or a list or mapping of all the collates.
+        *args: The collates of the further fields. By position every field needs one, and the batch is a tuple.
+        **fields: Collates by the names of their fields. The other fields get the default collate.
 
     >>> Group(labels=Pad(val=-100))([{"ids": [1, 2], "labels": [1, 0]}, {"ids": [3], "labels": [1]}])["labels"].tolist()
     [[1, 0], [1, -100]]
     """
 
-    def __init__(self, fn: Any = None, *args: Any, **fields: Any) -> None:
+    def __init__(
+        self,
+        fn: CollateLike | Sequence[CollateLike] | Mapping[Any, CollateLike] | None = None,
+        *args: CollateLike,
+        **fields: CollateLike,
+    ) -> None:
         listed = isinstance(fn, Mapping | Sequence) and not isinstance(fn, str)
         if (listed and args) or (fields and (fn is not None or args)):
             raise ValueError(
                 "Group takes its collates one by one, as one list or mapping, or by name. Do not mix them."
             )
-        given: Any = fields if fn is None and not args else fn if listed else (fn, *args)
+        given: Any = fields
+        if fn is not None or args:
+            given = fn if listed else (fn, *args)
         if not given:
             raise ValueError("Group got no collates. Give one per field.")
         self._by_position = not isinstance(given, Mapping)
@@ -68,22 +80,34 @@ class Group(Collate):
                     f"The Group has {len(self.fields)} collates, but {tree.name(path)} has {len(keys)} fields. "
                     "Give one per field."
                 )
-            return (node if hasattr(node, "_fields") else ()), dict(zip(keys, self.fields.values(), strict=True))
+            container = node if hasattr(node, "_fields") else ()  # a named tuple stays one
+            return container, dict(zip(keys, self.fields.values(), strict=True))
         if unknown := [key for key in self.fields if key not in keys]:
             raise ValueError(f"The Group names {unknown[0]!r}, but the fields of {tree.name(path)} are {keys}.")
         return node, {key: self.fields.get(key, _DEFAULT) for key in keys}
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+    def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         node, collates = self.match(samples[0], path)
         values = tree.unzip(samples, path)
-        parts = {key: collate._from_samples(values[key], tree.below(path, key)) for key, collate in collates.items()}
+        parts = {key: collate.from_samples(values[key], tree.below(path, key)) for key, collate in collates.items()}
         return join_values(node, parts)
 
-    def _from_columns(self, data: Any, path: tree.Path) -> Part:
+    def from_columns(self, data: Any, path: tree.Path) -> Part:
         node, collates = self.match(data, path)
         columns = tree.fields(data) or {}
-        parts = {key: collate._from_columns(columns[key], tree.below(path, key)) for key, collate in collates.items()}
+        parts = {key: collate.from_columns(columns[key], tree.below(path, key)) for key, collate in collates.items()}
         return join_readers(node, parts)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return super().runs_user_code or any(collate.runs_user_code for collate in self.fields.values())
+
+    @property
+    def needs_equal_lengths(self) -> bool:
+        return any(collate.needs_equal_lengths for collate in self.fields.values())
+
+    def with_pack_length(self, length: int | None) -> Self:
+        return self.replace(fields={key: collate.with_pack_length(length) for key, collate in self.fields.items()})
 
     def parts(self, path: tree.Path | None = None) -> list[Collate]:
         if path and path[0] in self.fields:

@@ -1,8 +1,8 @@
 """`Pack`: several rows to each line of a batch."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
-from batchloom.collate.base import Part, Sibling, field_name, mapped
+from batchloom.collate.base import Sizing
 from batchloom.collate.fields import Field
-from batchloom.collate.sequences import SequenceCollate, check_val, fill_value
+from batchloom.collate.options import check_val, field_name, fill_value
+from batchloom.collate.parts import Part, mapped
+from batchloom.collate.sequences import Derived, SequenceCollate, sibling_readers, siblings_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import device_of, dtype_of, host_view, upload
 from batchloom.columns.gather import gather_flat, gather_lengths
@@ -24,12 +26,15 @@ from batchloom.sampling.strategies import size
 
 
 class Pack(SequenceCollate):
-    """Lay the rows, in order, into packs of `length` positions, and pad each pack's end with `val`.
+    """Lay the rows, in order, into packs of one length. Fields that are no sequences keep one entry per row.
 
-    Two new fields say where the rows are. `position_ids` counts from 0 in each row. `segment_ids` is 1 + the row's
-    number in the batch, and 0 at padding. Fields that are no sequences keep one entry per row. `blank_first` also puts
-    `val` at each row's first position: a causal model must not learn that label from the row before. In a loader with
-    `Packing`, `length` may be left out.
+    Args:
+        length: The positions in a pack. Leave it out in a loader with `Packing`.
+        val: The number that pads each pack's end, by default 0.
+        position_ids: The name of a new field that counts from 0 in each row, or None for no such field.
+        segment_ids: The name of a new field that is 1 + the row's number in the batch and 0 at padding, or None.
+        blank_first: Puts `val` at each row's first position. A causal model must not learn that label from the row
+            before.
 
     >>> {name: field.tolist() for name, field in Pack(4)([{"ids": [7, 8]}, {"ids": [9]}]).items()}
     {'ids': [[7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0]], 'segment_ids': [[1, 1, 2, 0]]}
@@ -52,6 +57,17 @@ class Pack(SequenceCollate):
             raise ValueError(f"position_ids and segment_ids are both named {segment_ids!r}. Give each its own name.")
         self.blank_first = flag("blank_first", blank_first)
 
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(padded=False)
+
+    def with_pack_length(self, length: int | None) -> Self:
+        if length is None and self.length is None:
+            raise ValueError("Pack has no length. Give it one, or use it with the Packing strategy.")
+        if length is not None and self.length not in (None, length):
+            raise ValueError(f"Packing plans packs of {length}, but Pack has length={self.length}. Leave Pack's out.")
+        return self.replace(length=length or self.length)
+
     def _check(self, lengths: np.ndarray, where: str) -> int:
         if self.length is None:
             raise ValueError("Pack has no length. Give one, or use it in a loader with the Packing strategy.")
@@ -62,20 +78,18 @@ class Pack(SequenceCollate):
             )
         return self.length
 
-    def _join(self, field: Field) -> Part:
+    def join_field(self, field: Field) -> Part:
         values, lengths = concatenate(field.items, field.where)
         length = self._check(lengths, field.where)
         batch = self._packed(length, fill_value(self.val, values.dtype, field.where), values, lengths)
-        makers = self._sibling_makers(length, values.device)
-        return Part(batch, tuple(Sibling(name, make(lengths), lengths, (ids, length)) for name, ids, make in makers))
+        return Part(batch, siblings_of(lengths, self._derived(length, values.device)))
 
-    def _gather(self, column: Ragged, path: tree.Path) -> Part:
-        where, offsets, lengths = tree.name(path), column.offsets.numpy(), partial(gather_lengths, column)
-        length = self._check(np.diff(offsets), where)
+    def read_column(self, column: Ragged, path: tree.Path) -> Part:
+        where = tree.name(path)
+        length = self._check(column.lengths.numpy(), where)
         pack = partial(self._packed, length, fill_value(self.val, dtype_of(column.values), where))
-        makers = self._sibling_makers(length, device_of(column.values))
-        siblings = (Sibling(name, mapped(make, lengths), offsets, (ids, length)) for name, ids, make in makers)
-        return Part(mapped(pack, partial(gather_flat, column), lengths), tuple(siblings))
+        read = mapped(pack, partial(gather_flat, column), partial(gather_lengths, column))
+        return Part(read, sibling_readers(column, self._derived(length, device_of(column.values))))
 
     def _packed(self, length: int, fill: Tensor, values: Tensor, lengths: np.ndarray) -> Tensor:
         starts, cuts = _places(lengths, length)
@@ -87,17 +101,26 @@ class Pack(SequenceCollate):
             return torch.from_numpy(packed)
         # Torch can select rows of more dtypes than it can write them. The padding is one more row to select.
         index = np.full(packs * length, len(values))
-        index[positions(starts, lengths)], index[blanked] = np.arange(len(values)), len(values)
-        values = torch.cat([values, fill.to(device, non_blocking=True).expand(1, *features)])
+        index[positions(starts, lengths)] = np.arange(len(values))
+        index[blanked] = len(values)
+        values = torch.cat([values, fill.to(device, non_blocking=device.type == "cuda").expand(1, *features)])
         return values.index_select(0, upload(index, device)).view(packs, length, *features)
 
-    def _sibling_makers(self, length: int, device: torch.device) -> list[tuple[str, str, Callable[..., Tensor]]]:
-        def make(ids: str, lengths: np.ndarray) -> Tensor:
-            numbers = positions(0, lengths) if ids == "position" else np.arange(1, len(lengths) + 1).repeat(lengths)
-            return upload(_lay_out(numbers, _places(lengths, length)[1], length, np.zeros((), np.int64)), device)
+    def _derived(self, length: int, device: torch.device) -> list[Derived]:
+        def packed(numbers: np.ndarray, lengths: np.ndarray) -> Tensor:
+            _, cuts = _places(lengths, length)
+            return upload(_lay_out(numbers, cuts, length, np.zeros((), np.int64)), device)
 
-        names = {"position": self.position_ids, "segment": self.segment_ids}
-        return [(name, ids, partial(make, ids)) for ids, name in names.items() if name is not None]
+        def position_ids(lengths: np.ndarray) -> Tensor:
+            return packed(positions(0, lengths), lengths)
+
+        def segment_ids(lengths: np.ndarray) -> Tensor:
+            return packed(np.arange(1, len(lengths) + 1).repeat(lengths), lengths)
+
+        return [
+            Derived(self.position_ids, position_ids, ("positions", length)),
+            Derived(self.segment_ids, segment_ids, ("segments", length)),
+        ]
 
 
 def _places(lengths: np.ndarray, length: int) -> tuple[np.ndarray, list[int]]:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from batchloom._checks import flag
-from batchloom.collate.base import Collate, Part, join_readers, mapped
+from batchloom.collate.base import BuiltIn
 from batchloom.collate.fields import is_value
-from batchloom.collate.pad import share
+from batchloom.collate.parts import Part, join_readers, mapped, share
 from batchloom.columns import tree
 from batchloom.columns.arrays import own_tensor
 from batchloom.columns.batches import gather_column
@@ -18,8 +18,11 @@ from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import as_tensor, stack
 
 
-class Stack(Collate):
+class Stack(BuiltIn):
     """Stack samples of one shape, field by field.
+
+    Args:
+        use_shared_mem: Puts the batch in shared memory.
 
     >>> Stack()([[1, 2], [3, 4]]).tolist()
     [[1, 2], [3, 4]]
@@ -28,11 +31,15 @@ class Stack(Collate):
     def __init__(self, use_shared_mem: bool = False) -> None:
         self.use_shared_mem = flag("use_shared_mem", use_shared_mem)
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+    @property
+    def needs_equal_lengths(self) -> bool:
+        return True
+
+    def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         batch = tree.fold_many(samples, lambda items, path: stack(items, tree.name(path)), is_value, path=path)
         return Part(share(batch) if self.use_shared_mem else batch)
 
-    def _from_columns(self, data: Any, path: tree.Path) -> Part:
+    def from_columns(self, data: Any, path: tree.Path) -> Part:
         read = tree.fold(data, lambda column, path: Part(partial(_stacked, column, path)), join_readers, path).value
         return Part(mapped(share, read) if self.use_shared_mem else read)
 
@@ -47,8 +54,13 @@ def _stacked(column: Any, path: tree.Path, selection: Selection) -> Iterator[Ten
     return gather_column(column, selection)
 
 
-class Append(Collate):
-    """Return a list with one tensor per sample. `expand` gives each a batch axis of size 1 at `batch_axis`.
+class Append(BuiltIn):
+    """Return a list with one tensor per sample.
+
+    Args:
+        expand: Gives each tensor a batch axis of size 1.
+        batch_axis: Where that axis goes.
+        use_shared_mem: Puts the batch in shared memory.
 
     >>> Append()([[1, 2], [3]])
     [tensor([[1, 2]]), tensor([[3]])]
@@ -61,7 +73,7 @@ class Append(Collate):
         self.batch_axis = batch_axis
         self.use_shared_mem = flag("use_shared_mem", use_shared_mem)
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+    def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         batch = tree.fold_many(
             samples, lambda items, path: [self._one(item, path) for item in items], is_value, path=path
         )
@@ -78,12 +90,12 @@ class Append(Collate):
         return tensor.unsqueeze(self.batch_axis)
 
 
-class AsList(Collate):
+class AsList(BuiltIn):
     """Return the samples as a list, untouched.
 
     >>> AsList()(("a", None))
     ['a', None]
     """
 
-    def _from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
+    def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         return Part(list(samples))

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from batchloom.collate.base import Reader
-from batchloom.collate.group import OwnCollate
-from batchloom.collate.simple import Stack
+from batchloom.collate.parts import Reader
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
 from batchloom.columns.ragged import Ragged, on_device
@@ -71,10 +69,9 @@ class TensorLoader(Loader):
             self._device = None if device is None else torch.device(device)
         except RuntimeError:
             raise ValueError(f"device is {device!r}. Give a torch device, such as 'cuda' or 'cuda:1'.") from None
-        parts = self._pairing.collate.parts()
-        self._runs_user_code = any(isinstance(part, OwnCollate) for part in parts)
+        self._runs_user_code = self._pairing.collate.runs_user_code
         read = self._read  # checks the columns against the collate
-        if any(isinstance(part, Stack) for part in parts):  # and this, that the plan's batches can be stacked
+        if self._pairing.collate.needs_equal_lengths:  # and this, that the plan's batches can be stacked
             plan = self.sampler.plan(0)
             read(Selection(plan.order, plan.bounds))
 
