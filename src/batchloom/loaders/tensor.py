@@ -9,9 +9,8 @@ import torch
 from torch.utils.data import Dataset
 
 from batchloom.collate.parts import Reader
-from batchloom.columns import tree
+from batchloom.columns.devices import columns_to
 from batchloom.columns.gather import Selection
-from batchloom.columns.ragged import Ragged, on_device
 from batchloom.columns.rows import Rows
 from batchloom.loaders.base import Loader
 from batchloom.loaders.transfer import pin
@@ -25,7 +24,7 @@ class TensorLoader(Loader):
     `sampler` is a strategy, a batch sampler of your own, or a function that builds one from the data's `Rows`.
     `device` copies the columns there once, and gathers there.
 
-    >>> from batchloom import LengthBuckets
+    >>> from batchloom import LengthBuckets, Ragged
     >>> [batch.tolist() for batch in TensorLoader(Ragged.from_sequences([[1, 2], [3]]), LengthBuckets(2))]
     [[[3, 0], [1, 2]]]
     """
@@ -79,9 +78,7 @@ class TensorLoader(Loader):
     def _read(self) -> Reader:
         data, device = self.dataset.data, self._device
         if device is not None:
-            data = tree.fold(
-                data, lambda leaf, path: leaf.to(device) if isinstance(leaf, Ragged) else on_device(leaf, device)
-            )
+            data = columns_to(data, device)
         return self._pairing.collate.reader(data)
 
     def _batches(self, plan: Plan, epoch: int, done: int) -> Iterable[Any]:
