@@ -9,13 +9,13 @@ PACKAGE = Path(__file__).parents[1] / "src" / "batchloom"
 # Each floor, with the libraries that it may be the first to import.
 FLOORS = {
     "columns": {"torch", "numpy"},
-    "sampling": {"tqdm"},
+    "sampling": {"tqdm", "matplotlib"},
     "collate": set(),
     "loaders": set(),
     "sources": {"duckdb"},
     "datamodules": {"lightning"},
     "tasks": {"torchmetrics"},
-    "cli": {"hydra", "omegaconf", "yaml", "matplotlib"},
+    "cli": {"hydra", "omegaconf", "yaml"},
 }
 
 

@@ -24,15 +24,17 @@ from batchloom.sampling.samplers import BatchSampler, BucketSampler
 from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
 
 if TYPE_CHECKING:
-    from batchloom.cli.picture import draw_comparison
     from batchloom.datamodules.family import DatasetDataModule, SourceDataModule, TensorDataModule
     from batchloom.datamodules.seeding import SeedEachStep
     from batchloom.datamodules.splits import Splits
     from batchloom.sampling.compare import Comparison, compare_strategies
+    from batchloom.sampling.picture import draw_comparison
     from batchloom.sources.arrays import ArraySource
+    from batchloom.sources.base import Source
     from batchloom.sources.graphs import SyntheticGraphs
+    from batchloom.sources.schema import Schema
     from batchloom.sources.store import StoreSource
-    from batchloom.sources.table import TableSource
+    from batchloom.sources.table.source import TableSource
     from batchloom.tasks.reference import ReferenceTask
 
 # Loaded on first use, so that `import batchloom` needs torch and numpy only.
@@ -41,15 +43,17 @@ _LAZY = {
     "Comparison": "sampling.compare",
     "DatasetDataModule": "datamodules.family",
     "ReferenceTask": "tasks.reference",
+    "Schema": "sources.schema",
     "SeedEachStep": "datamodules.seeding",
+    "Source": "sources.base",
     "SourceDataModule": "datamodules.family",
     "Splits": "datamodules.splits",
     "StoreSource": "sources.store",
     "SyntheticGraphs": "sources.graphs",
-    "TableSource": "sources.table",
+    "TableSource": "sources.table.source",
     "TensorDataModule": "datamodules.family",
     "compare_strategies": "sampling.compare",
-    "draw_comparison": "cli.picture",
+    "draw_comparison": "sampling.picture",
 }
 
 __all__ = [
@@ -77,7 +81,9 @@ __all__ = [
     "Ragged",
     "ReferenceTask",
     "Rows",
+    "Schema",
     "SeedEachStep",
+    "Source",
     "SourceDataModule",
     "Splits",
     "Stack",

@@ -9,25 +9,35 @@ import pytest
 import torch
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
-from omegaconf import OmegaConf
 
 import batchloom
 import batchloom.conf
 from batchloom import Ragged, save_columns
 from batchloom.cli import evaluate, predict
-from batchloom.cli.run_folder import RunFolder
-from batchloom.cli.train import _train, main
+from batchloom.cli.train import main
 
 CONF = Path(batchloom.conf.__file__).parent
-PADDING_SAMPLERS = ["standard", "key_buckets", "length_buckets", "token_budget"]
-PAIRINGS = [
-    *((sampler, collate) for sampler in PADDING_SAMPLERS for collate in (None, "pad", "flat", "jagged")),
+# Columns and datasets reach each collate by code of their own. The source DataModule is the tensor one with a source.
+EACH_COLLATE = [
+    ("standard", None),
+    ("length_buckets", "pad"),
     ("token_budget", "group"),
     ("key_buckets", "stack"),
+    ("standard", "flat"),
+    ("token_budget", "jagged"),
     ("packing", None),
     ("packing", "pack"),
     ("packing", "flat"),
     ("packing", "jagged"),
+]
+PAIRINGS = [
+    *((data, *pairing) for data in ("source", "dataset") for pairing in EACH_COLLATE),
+    ("source", "token_budget", None),
+    ("source", "key_buckets", "flat"),
+    ("dataset", "key_buckets", None),
+    ("dataset", "length_buckets", "flat"),
+    ("tensor", "length_buckets", None),
+    ("tensor", "packing", None),
 ]
 
 
@@ -68,16 +78,10 @@ def test_collates_that_give_lists_serve_your_own_model(data, collate):
 
 
 @pytest.mark.parametrize("trainer", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("data", group("data"))
-@pytest.mark.parametrize(("sampler", "collate"), PAIRINGS)
-def test_each_sensible_pairing_trains(tagging, trainer, data, sampler, collate):
-    # Composing takes longer than this training, so the three DataModules share one composed pairing.
-    choices = [f"trainer={trainer}", f"data/sampler={sampler}", *([f"data/collate={collate}"] if collate else [])]
-    config = OmegaConf.to_container(composed(*tagging, *choices, "trainer.max_epochs=2"))
-    pairing = {name: part for name, part in config["data"].items() if name in ("source", "sampler", "collate")}
-    config["data"] = OmegaConf.to_container(composed(f"data={data}").data) | pairing
-    Path("run").mkdir()
-    _train(config, RunFolder(Path("run")))
+@pytest.mark.parametrize(("data", "sampler", "collate"), PAIRINGS)
+def test_each_sensible_pairing_trains(train, tagging, trainer, data, sampler, collate):
+    choices = [f"trainer={trainer}", f"data={data}", f"data/sampler={sampler}"]
+    train(*tagging, *choices, *([f"data/collate={collate}"] if collate else []), "trainer.max_epochs=2")
     assert_the_loss_fell()
 
 

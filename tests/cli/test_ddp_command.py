@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from lightning.pytorch.accelerators import MPSAccelerator
 
 from batchloom.cli import evaluate
+from batchloom.cli.build import build_trainer
 
 DDP = ["trainer=ddp", "trainer.accelerator=cpu", "trainer.max_epochs=2"]
 
@@ -31,6 +34,22 @@ def test_the_sweep_script_under_ddp_has_one_folder_a_job_and_exact_metrics(shell
     line = (sweep / "summary.md").read_text(encoding="utf-8").splitlines()[-1]
     assert line in said and line.startswith("| packing |")
     assert line.endswith(f"| {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f} |")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_run_without_validation_saves_its_last_weights_under_nccl(shell, table, devices):
+    if torch.cuda.device_count() < devices:
+        pytest.skip(f"needs {devices} CUDA devices")
+    ranks = ["trainer=gpu", "trainer.strategy=ddp", f"trainer.devices={devices}"]
+    shell("batchloom-train", *table, *ranks, "data.source.val_fraction=0", "hydra.run.dir=run")
+    assert Path("run/checkpoints/best.ckpt").exists() and read("run/metrics.json")["test/accuracy"] > 0.9
+
+
+def test_ddp_runs_on_the_cpu_of_a_mac(monkeypatch):
+    monkeypatch.setattr(MPSAccelerator, "is_available", lambda: True)
+    trainer = build_trainer({"_target_": "lightning.Trainer", "accelerator": "auto", "devices": 2, "strategy": "ddp"})
+    assert trainer.strategy.parallel_devices == [torch.device("cpu")] * 2
 
 
 # ddp_fork hands the model to its ranks as ddp_spawn does, without six more imports of Lightning.

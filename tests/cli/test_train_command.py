@@ -8,8 +8,8 @@ import pytest
 import torch
 import yaml
 
+from batchloom._files import replacing
 from batchloom.cli import evaluate, inspect, predict
-from batchloom.cli.files import replacing
 from batchloom.cli.train import main
 
 

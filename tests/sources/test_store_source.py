@@ -85,7 +85,7 @@ def test_a_stored_schema_checks_a_new_store(plain):
         ({}, {"train": (X, TARGET)}, "no column 'target'"),
         ({}, {"train": {"target": TARGET}}, "only a target"),
         ({}, {"train": {"x": X, "target": -TARGET}}, "holds -2"),
-        ({}, {"train": COLUMNS, "val": {"x": X, "target": TARGET}}, "val store has no column 'words'"),
+        ({}, {"train": COLUMNS, "val": {"x": X, "target": TARGET}}, "val split has no column 'words'"),
         ({}, {"train": COLUMNS, "val": {**COLUMNS, "x": X.double()}}, "alike in every split"),
         ({}, {"train": {"x": Ragged(X, [0, 1, 2, 3]), "target": TARGET}}, "first feature of ones"),
     ],

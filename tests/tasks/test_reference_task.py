@@ -13,11 +13,12 @@ from batchloom import (
     Ragged,
     ReferenceTask,
     Rows,
+    Schema,
     SyntheticGraphs,
     TensorDataModule,
     TokenBudget,
 )
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.schema import Input
 
 LENGTHS = [3, 0, 7, 1, 4, 2, 2, 0]
 LAYOUTS = [Pad(), Pad(val=-100, side="left", round_to=4, mask="mask"), Flat(), Jagged(), Pack(8)]

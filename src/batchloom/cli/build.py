@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra.utils import instantiate, to_absolute_path
 from lightning import Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 
 import batchloom
 from batchloom.sources.base import Source
@@ -48,6 +49,8 @@ def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
     for name in ("callbacks", "plugins"):
         own = make.keywords.get(name) or []
         objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
+    if config.get("accelerator") == "auto" and "ddp" in str(config.get("strategy")) and MPSAccelerator.is_available():
+        objects["accelerator"] = "cpu"  # Lightning would choose a Mac's GPU, and then refuse DDP on it.
     return make(**objects)
 
 

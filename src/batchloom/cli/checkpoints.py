@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from batchloom.cli.files import replacing
+from batchloom._files import replacing
 from batchloom.cli.run_folder import FORMAT, RunFolder, check_format
 
 

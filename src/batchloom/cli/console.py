@@ -14,6 +14,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
+from batchloom._checks import OptionError
+
 _MISTAKES = (
     ValueError,
     TypeError,
@@ -26,13 +28,19 @@ _MISTAKES = (
 )
 # Warnings whose advice is for Python code, which the user of a command cannot change.
 _FOR_PROGRAMMERS = ("GPU available but not used", "You defined a `validation_step`", ".*LeafSpec.*is deprecated")
-# The library words its advice for Python.
-_FIXES = {
-    "or use StandardBatches": "data/sampler=standard",
-    "as Pad(max_length=...) does": "data/collate=pad data.collate.max_length=LENGTH",
-    "Set target to": "data.source.target=COLUMN",
-    "or set encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
-    "Set decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
+# The library words its advice for Python. This spells each `OptionError`'s option for the command line.
+_SPELLINGS = {
+    "sampler": "data/sampler=standard",
+    "max_length": "data/collate=pad data.collate.max_length=LENGTH",
+    "overflow": "data.sampler.overflow=truncate or data.sampler.overflow=split",
+    "even_sizes": "data.sampler.even_sizes=true",
+    "replacement": "data.replacement=false",
+    "accumulate": "data.sampler.accumulate=PARTS or trainer.accumulate_grad_batches=PARTS",
+    "step_rows": "data.sampler.step_rows=ROWS",
+    "target": "data.source.target=COLUMN",
+    "encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
+    "decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
+    "quoted": "data.source.quoted=false or, to evaluate or predict, --quoted false",
 }
 _LEVELS = {"batchloom": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}
 
@@ -107,4 +115,6 @@ def _cause(error: BaseException) -> str:
             f"There is no setting {unknown[1]!r}. Run the command with --help to list them. An argument that the "
             "settings leave out, such as one of the Trainer's, is added with a + in front."
         )
-    return " ".join([text, *(f"On the command line: {fix}" for sign, fix in _FIXES.items() if sign in text)])
+    if isinstance(error, OptionError) and error.option in _SPELLINGS:
+        return f"{text} On the command line: {_SPELLINGS[error.option]}"
+    return text

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from batchloom._files import write_json
 from batchloom.cli.console import plain_output, say_metrics
-from batchloom.cli.files import write_json
 from batchloom.cli.trained import TrainedRun, make_parser
 
 DESCRIPTION = """\

@@ -15,11 +15,12 @@ from batchloom._checks import integer
 from batchloom.cli.build import build_datamodule, build_source
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.overrides import Config, resolved, run_with_overrides
-from batchloom.cli.picture import draw_comparison
 from batchloom.loaders.base import Loader
 from batchloom.sampling.compare import Comparison, compare_strategies
+from batchloom.sampling.picture import draw_comparison
 from batchloom.sampling.strategies import Strategy
-from batchloom.sources.base import Schema, Source
+from batchloom.sources.base import Source
+from batchloom.sources.schema import Schema
 
 _KEYS = {"data", "seed", "ranks", "plot"}
 _WITHOUT_PADDING = ("batchloom.Flat", "batchloom.Jagged", "batchloom.Graphs")

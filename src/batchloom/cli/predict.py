@@ -7,7 +7,7 @@ from typing import Any
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.tables import choose_writer
 from batchloom.cli.trained import TrainedRun, make_parser
-from batchloom.sources.base import Schema
+from batchloom.sources.schema import Schema
 
 DESCRIPTION = """\
 Apply a model that batchloom-train saved to a file with the same input columns. The target may be absent.

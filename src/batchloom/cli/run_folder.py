@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import yaml
 
-from batchloom.cli.files import write_json, write_text
+from batchloom._files import write_json, write_text
 
 FORMAT = 1
 PACKAGES = ("batchloom", "torch", "lightning", "torchmetrics", "numpy", "hydra-core", "duckdb")

@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from batchloom.cli.files import replacing
+from batchloom._files import replacing
 
 Table = Mapping[str, Sequence[Any]]
 

@@ -11,14 +11,14 @@ from omegaconf import DictConfig
 
 from batchloom import SeedEachStep, SyntheticGraphs
 from batchloom._checks import integer
-from batchloom.cli import earlier
+from batchloom._files import write_json
+from batchloom.cli import restart
 from batchloom.cli.build import build, build_datamodule, build_source, build_trainer, with_absolute_paths
 from batchloom.cli.checkpoints import CheckpointFiles, read_checkpoint
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
-from batchloom.cli.files import write_json
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides
-from batchloom.cli.pairing import check_pairing
 from batchloom.cli.recorder import Recorder
+from batchloom.cli.reference_checks import check_collate
 from batchloom.cli.run_folder import RunFolder
 from batchloom.sources.base import Source
 
@@ -28,7 +28,7 @@ _KEYS = {"data", "model", "trainer", "seed", "checkpoint_every", "ckpt_path", "r
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     with plain_output():
-        run_with_overrides(_job, earlier.choose_config(arguments), arguments)
+        run_with_overrides(_job, restart.choose_config(arguments), arguments)
 
 
 def _job(config: DictConfig, path: Path) -> None:
@@ -48,13 +48,13 @@ def _train(config: Config, folder: RunFolder) -> None:
         folder.check_free()
 
     source = _source(config, resume, continues)
-    check_pairing(config, source.schema())
+    check_collate(config, source.schema())
     datamodule = build_datamodule(config["data"], source)
     model = build(config["model"], schema=source.schema())
     record: Config = {"config": config, "data_hash": source.data_hash(), "source": source.state_dict()}
     trainer = _trainer(config, folder, record)
     if repeat:
-        earlier.say_what_changed(RunFolder(repeat), record["data_hash"])
+        restart.say_what_changed(RunFolder(repeat), record["data_hash"])
     _introduce(source)
 
     if is_first_rank() and not continues:
@@ -75,7 +75,7 @@ def _train(config: Config, folder: RunFolder) -> None:
         write_json(folder.metrics, metrics)
     say_metrics(metrics)
     if repeat and repeat.resolve() != folder.path.resolve():
-        earlier.say_if_identical(RunFolder(repeat), metrics)
+        restart.say_if_identical(RunFolder(repeat), metrics)
     say(f"The run is in {folder.path}")
 
 
@@ -89,10 +89,10 @@ def _source(config: Config, resume: Path | None, continues: bool) -> Source:
     source = build_source(data)
     if resume:
         checkpoint = read_checkpoint(resume)
-        earlier.check_resumable(checkpoint, config, resume)
-        earlier.check_batching(checkpoint, config, continues)
+        restart.check_resumable(checkpoint, config, resume)
+        restart.check_batching(checkpoint, config, continues)
         source.load_state_dict(checkpoint["batchloom"]["source"])
-        earlier.check_same_data(checkpoint, source.data_hash(), resume)
+        restart.check_same_data(checkpoint, source.data_hash(), resume)
     return source
 
 

@@ -12,7 +12,7 @@ from batchloom._checks import integer
 from batchloom.cli.build import build_source, check_stored, is_path
 from batchloom.cli.checkpoints import find_checkpoint, read_checkpoint
 from batchloom.cli.console import say
-from batchloom.cli.pairing import collate_of
+from batchloom.cli.reference_checks import collate_of
 from batchloom.cli.run_folder import RunFolder
 from batchloom.sources.base import Source
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from batchloom._checks import OptionError
 from batchloom.sources.array_files import open_arrays
 from batchloom.sources.files import AnyPath
 from batchloom.sources.fitted import FittedSource
 from batchloom.sources.headers import find_columns
 from batchloom.sources.options import Names, names, one_name, optional_task, target_as_input
-from batchloom.sources.raw import MAX_NUMBER, Column, Rows, kept_rows
+from batchloom.sources.raw import MAX_NUMBER, RawColumn, RawRows, kept_rows
 from batchloom.sources.spelling import united
 from batchloom.sources.targets import infer_task
 
@@ -24,9 +25,17 @@ _USUAL_TARGETS = ("target", "targets", "y", "label", "labels")
 class ArraySource(FittedSource):
     """Reads arrays that share their first axis, and splits and preprocesses them as `TableSource` does.
 
-    Roles name arrays or, in a file of one matrix, number its columns. `target` defaults to the array called target, y
-    or label. Unless `numeric` or `categorical` is given, every other array is an input: strings as categories, and
-    numbers flattened. The fields are "numeric", "categorical" and "target".
+    The fields are "numeric", "categorical" and "target". Roles name arrays or, in a file of one matrix, number its
+    columns. Unless `numeric` or `categorical` is given, every array but the target is an input: strings as categories,
+    and numbers flattened.
+
+    Args:
+        path: A .npz, .npy or .pt file.
+        target: What to predict. By default, the array called target, y or label.
+        numeric: Arrays of numbers, which are standardised.
+        categorical: Arrays with one category a row.
+        task: "classification" or "regression". By default it is inferred from the target.
+        val_path, test_path, split, split_by, val_fraction, test_fraction, split_seed: As in `TableSource`.
     """
 
     def __init__(
@@ -59,18 +68,18 @@ class ArraySource(FittedSource):
             split_seed=split_seed,
         )
 
-    def _read(self, path: Path, split: str, layout: Mapping[str, Any] | None) -> Rows:
-        file = _File(path, layout, split)
-        layout = dict(layout or self._settle(file))
+    def read(self, path: Path, split: str, settled: Mapping[str, Any] | None) -> RawRows:
+        file = _File(path, settled, split)
+        settled = dict(settled or self._settle(file))
         inputs = {
-            "numeric": [file.numbers(name) for name in layout["numeric"]],
-            "categorical": [file.words(name) for name in layout["categorical"]],
+            "numeric": [file.numbers(name) for name in settled["numeric"]],
+            "categorical": [file.words(name) for name in settled["categorical"]],
         }
-        split_by = [file.words(name) for name in self._splitter.by if split == "train"]
+        split_by = [file.words(name) for name in self.splitter.by if split == "train"]
         target = None
         if split != "predict":
-            name = layout["target"]
-            target = file.numbers(name, single=True) if layout["task"] == "regression" else file.words(name)
+            name = settled["target"]
+            target = file.numbers(name, single=True) if settled["task"] == "regression" else file.words(name)
         used = [*inputs["numeric"], *inputs["categorical"], *split_by, *([] if target is None else [target])]
         if len({len(column) for column in used}) > 1:
             raise ValueError(
@@ -78,13 +87,13 @@ class ArraySource(FittedSource):
                 "those of one split with numeric, categorical and target, and keep other splits in files of their own."
             )
         widths = [column.values[0].size for column in inputs["numeric"]]
-        for column, width, trained in zip(inputs["numeric"], widths, layout.setdefault("widths", widths), strict=True):
+        for column, width, trained in zip(inputs["numeric"], widths, settled.setdefault("widths", widths), strict=True):
             if width != trained:
                 raise ValueError(
                     f"The array {column.name!r} of {path} has {width} numbers a row, but had {trained} in training. "
                     "Give it the same features."
                 )
-        rows = Rows({field: columns for field, columns in inputs.items() if columns}, target, layout, split_by)
+        rows = RawRows({field: columns for field, columns in inputs.items() if columns}, target, settled, split_by)
         if target is None:
             return rows
         return rows.take(kept_rows(path, len(rows), {f"they have no target {target.name!r}": target.missing()}))
@@ -92,15 +101,15 @@ class ArraySource(FittedSource):
     def _settle(self, file: "_File") -> dict[str, Any]:
         """Return the task and the roles, with those that the user left open read off the training file."""
         usual = [name for name in file.arrays if name.lower() in _USUAL_TARGETS]
-        if self._roles["target"] is None and len(usual) != 1:
+        if self.roles["target"] is None and len(usual) != 1:
             options = "a column's number (-1 is the last)" if file.columns else f"one of {list(file.arrays)}"
-            raise ValueError(f"It is not clear what to predict in {file.path}. Set target to {options}.")
-        target = file.find(self._roles["target"] or usual[0])
-        numeric, categorical = ([file.find(name) for name in self._roles[role]] for role in ("numeric", "categorical"))
+            raise OptionError(f"It is not clear what to predict in {file.path}. Set target to {options}.", "target")
+        target = file.find(self.roles["target"] or usual[0])
+        numeric, categorical = ([file.find(name) for name in self.roles[role]] for role in ("numeric", "categorical"))
         if target in numeric + categorical:
             raise target_as_input(target)
         if not (numeric or categorical):
-            reserved = [target, *map(file.find, self._splitter.by)]
+            reserved = [target, *map(file.find, self.splitter.by)]
             others = [name for name, array in file.arrays.items() if name not in reserved and array.ndim]
             if not others:
                 raise ValueError(f"{file.path} holds no input beside the target {target!r}. Add an array of features.")
@@ -109,7 +118,7 @@ class ArraySource(FittedSource):
             log.info(
                 "The target is %r, and the inputs are %s.", target, "the other columns" if file.columns else others
             )
-        task = self._task
+        task = self.task
         if task is None:
             distinct = np.unique(file.array(target, single=True))
             words = distinct.dtype.kind in "US"
@@ -120,26 +129,26 @@ class ArraySource(FittedSource):
 class _File:
     """A file's arrays by name. The columns of a lone matrix are named by their numbers."""
 
-    def __init__(self, path: Path, layout: Mapping[str, Any] | None, split: str) -> None:
+    def __init__(self, path: Path, settled: Mapping[str, Any] | None, split: str) -> None:
         self.path, self.columns = path, 0
         stored = open_arrays(path)
         if isinstance(stored, dict):
             self.arrays = stored
-        elif layout and not layout["columns"] and len(inputs := layout["numeric"] + layout["categorical"]) == 1:
+        elif settled and not settled["columns"] and len(inputs := settled["numeric"] + settled["categorical"]) == 1:
             self.arrays = {inputs[0]: stored}
         else:
-            self.arrays = self._matrix_columns(stored, layout, split)
+            self.arrays = self._matrix_columns(stored, settled, split)
 
-    def _matrix_columns(self, matrix: np.ndarray, layout: Mapping[str, Any] | None, split: str) -> dict[str, Any]:
+    def _matrix_columns(self, matrix: np.ndarray, settled: Mapping[str, Any] | None, split: str) -> dict[str, Any]:
         if matrix.ndim != 2:
             raise ValueError(
                 f"{self.path} holds one array of shape {list(matrix.shape)}. Give a matrix with the target as a "
                 "column, or save named arrays: np.savez(path, x=x, y=y)."
             )
-        self.columns = layout["columns"] if layout and layout["columns"] else matrix.shape[1]
+        self.columns = settled["columns"] if settled and settled["columns"] else matrix.shape[1]
         numbers = [str(number) for number in range(self.columns)]
-        if layout and layout["columns"] and split == "predict" and matrix.shape[1] == self.columns - 1:
-            numbers.remove(layout["target"])
+        if settled and settled["columns"] and split == "predict" and matrix.shape[1] == self.columns - 1:
+            numbers.remove(settled["target"])
         if len(numbers) != matrix.shape[1]:
             raise ValueError(
                 f"{self.path} has {matrix.shape[1]} columns, but the training file had {self.columns}. "
@@ -169,7 +178,7 @@ class _File:
             )
         return array.reshape(-1) if single else array.reshape(len(array), -1)
 
-    def numbers(self, name: str, single: bool = False) -> Column:
+    def numbers(self, name: str, single: bool = False) -> RawColumn:
         array = self.array(name, single)
         if array.dtype.kind in "US":
             raise TypeError(f"The array {name!r} of {self.path} holds strings. Convert it, or read it as categories.")
@@ -178,11 +187,11 @@ class _File:
                 f"The array {name!r} of {self.path} holds {array[tuple(bad[0])]} at index {bad[0, 0]}. "
                 "Write a number of at most 1e30, or NaN if it is missing."
             )
-        return Column(name, array.astype(np.float64) if single else array)
+        return RawColumn(name, array.astype(np.float64) if single else array)
 
-    def words(self, name: str) -> Column:
+    def words(self, name: str) -> RawColumn:
         distinct, values = np.unique(self.array(name, single=True), return_inverse=True)
         words = np.char.decode(distinct, "utf-8") if distinct.dtype.kind == "S" else distinct.astype(str)
         if distinct.dtype.kind == "f":
             words[np.isnan(distinct)] = ""
-        return united(Column(name, values, words.tolist()), self.path)
+        return united(RawColumn(name, values, words.tolist()), self.path)

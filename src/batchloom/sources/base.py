@@ -1,62 +1,48 @@
-"""What a source gives to a DataModule, and what it tells a model."""
+"""What a source gives to a DataModule."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from batchloom.columns.rows import Rows
+from batchloom.loaders.fingerprint import hash_values
+from batchloom.sources.describe import describe
+from batchloom.sources.schema import Schema
+
 SPLITS = ("train", "val", "test", "predict")
-UNSEEN, FIRST_ID = 1, 2
-
-
-@dataclass(frozen=True)
-class Input:
-    """One input column of a source.
-
-    A row holds float32 `[width]` if `kind` is "numbers", and int64 `[len(vocabularies)]` if it is "ids". Id 0 is
-    padding and id 1 is anything unseen. A ragged row has a leading length axis; with a single vocabulary it is just
-    `[length]`. The first feature of ragged numbers is always 1, so that a model can tell them from zero padding.
-    """
-
-    name: str
-    kind: Literal["numbers", "ids", "edges"]  # edges are ragged int64 [edges, 2]: node numbers within the row
-    ragged: bool = False
-    width: int = 0
-    vocabularies: tuple[int, ...] = ()  # how many ids each feature has, padding and unseen included
-
-
-@dataclass(frozen=True)
-class Schema:
-    """The columns of a source's splits: its inputs, and "target" wherever the rows have one.
-
-    A target is an int64 class number (ragged for tagging; `len(labels)` marks a label that training never saw), or for
-    regression a float32 that `target * target_scale + target_mean` turns back into the file's units.
-    """
-
-    task: Literal["classification", "regression", "tagging"]
-    inputs: tuple[Input, ...]
-    labels: tuple[str, ...] = ()
-    target_mean: float = 0.0
-    target_scale: float = 1.0
 
 
 class Source(ABC):
-    """Gives splits of columns to a `SourceDataModule`. Nothing is read before the first call that needs it."""
+    """Gives splits of columns to a `SourceDataModule` and to the commands.
+
+    A source of your own defines `splits`. Every other method has a default.
+
+    >>> import torch
+    >>> class Noise(Source):
+    ...     def splits(self):
+    ...         return {"train": {"x": torch.zeros(4, 3), "target": torch.tensor([0, 1, 1, 0])}}
+    >>> Noise().schema().labels
+    ('0', '1')
+    """
 
     @abstractmethod
     def splits(self) -> dict[str, Any]:
-        """Return the columns of those of "train", "val", "test" and "predict" that exist."""
+        """Return the columns of those of "train", "val", "test" and "predict" that exist.
 
-    @abstractmethod
+        It is called several times, and on every rank, and must give the same rows each time.
+        """
+
     def schema(self) -> Schema:
-        """Describe the columns. After `load_state_dict` this reads no file."""
+        """Describe the columns to a model. By default this is read off their dtypes, shapes and largest ids."""
+        return describe(self.splits())
 
-    @abstractmethod
     def data_hash(self) -> str:
-        """Return a hash of the data as stored, whatever its path."""
+        """Return a hash of the data, whatever its path. By default it is `hash_splits` of the splits."""
+        return hash_splits(self.splits())
 
     def classes(self) -> np.ndarray:
         """Return the class of each training row, for `weights="balanced"`."""
@@ -81,3 +67,9 @@ class Source(ABC):
     def row_names(self) -> dict[str, list[str]]:
         """Return, by column, the values that name each row of "predict". Empty where rows are known by position."""
         return {}
+
+
+def hash_splits(splits: Mapping[str, Any]) -> str:
+    """Hash each split's rows in their order. Of a column above 256 MB, evenly spaced blocks are hashed."""
+    hashes = sorted(f"{split} {hash_values(Rows(columns))}" for split, columns in splits.items())
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()

@@ -10,7 +10,7 @@ import torch
 from batchloom._checks import integer
 from batchloom._spans import offsets_of, positions
 from batchloom.columns.ragged import Ragged
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.schema import Input, Schema
 from batchloom.sources.splitting import Splitter
 from batchloom.sources.whole_file import FileSource, Whole
 
@@ -22,7 +22,13 @@ class SyntheticGraphs(FileSource):
     """Synthetic random trees whose nodes have two colours. The class says how often an edge joins like colours.
 
     Sizes and colour counts are the same in every class, so only a model that follows the edges can learn it. "nodes"
-    holds a 1 and the one-hot colour, and "edge_index" each edge in both directions. `split_seed` fixes the graphs too.
+    holds a 1 and the one-hot colour, and "edge_index" each edge in both directions.
+
+    Args:
+        num_graphs: How many graphs all splits hold together.
+        min_nodes, max_nodes: The smallest and the largest size of a graph.
+        val_fraction, test_fraction: The shares of those splits; 0 for none.
+        split_seed: Fixes the split and the graphs.
 
     >>> train = SyntheticGraphs(100).splits()["train"]
     >>> list(train), len(train["target"])
@@ -42,11 +48,11 @@ class SyntheticGraphs(FileSource):
         self._count = integer("num_graphs", num_graphs)
         self._min_nodes = integer("min_nodes", min_nodes)
         self._max_nodes = integer("max_nodes", max_nodes, minimum=self._min_nodes)
-        self._splitter = Splitter("random", None, {"val": val_fraction, "test": test_fraction}, split_seed)
+        self.splitter = Splitter("random", None, {"val": val_fraction, "test": test_fraction}, split_seed)
 
     def splits(self) -> dict[str, Any]:
         graphs = self._generate()
-        return {split: _columns(*graphs, rows) for split, rows in self._splitter.cut(np.arange(self._count)).items()}
+        return {split: _columns(*graphs, rows) for split, rows in self.splitter.cut(np.arange(self._count)).items()}
 
     def schema(self) -> Schema:
         inputs = (Input("nodes", "numbers", ragged=True, width=3), Input("edge_index", "edges", ragged=True))
@@ -58,7 +64,7 @@ class SyntheticGraphs(FileSource):
     def _generate(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each graph's class and size, and for each node but a graph's first, the earlier node that it joins."""
         # The split draws from the bare seed.
-        rng = np.random.default_rng([self._splitter.seed, 1])
+        rng = np.random.default_rng([self.splitter.seed, 1])
         classes = rng.integers(len(_CLASSES), size=self._count)
         sizes = rng.integers(self._min_nodes, self._max_nodes + 1, size=self._count)
         nodes = positions(1, sizes - 1)
@@ -67,7 +73,7 @@ class SyntheticGraphs(FileSource):
         nearest = np.maximum(nodes - 1 - alike, 0)
         return classes, sizes, nearest - 2 * rng.integers(nearest // 2 + 1)
 
-    def _read_whole(self, path: Path | None, split: str) -> Whole:
+    def read_whole(self, path: Path | None, split: str) -> Whole:
         if path is not None:
             raise ValueError(f"Synthetic graphs are generated, so they cannot be read from {path}. Leave the file out.")
         columns = _columns(*self._generate(), np.arange(self._count))
@@ -75,7 +81,7 @@ class SyntheticGraphs(FileSource):
             del columns["target"]
         return columns, {}
 
-    def _hash_whole(self, path: Path | None, split: str) -> str:
+    def hash_whole(self, path: Path | None, split: str) -> str:
         return self.data_hash()
 
 

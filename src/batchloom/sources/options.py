@@ -9,6 +9,7 @@ from batchloom._options import differences
 Names = str | int | Sequence[str | int] | None
 
 STATE_VERSION = 1
+TASKS = ("classification", "regression", "tagging")
 
 
 def names(option: str, value: Any) -> list[str]:
@@ -37,7 +38,7 @@ def choice(option: str, value: Any, allowed: Sequence[str]) -> str:
     return str(value)
 
 
-def optional_task(value: Any, allowed: Sequence[str] = ("classification", "regression", "tagging")) -> str | None:
+def optional_task(value: Any, allowed: Sequence[str] = TASKS) -> str | None:
     return None if value is None else choice("task", value, allowed)
 
 

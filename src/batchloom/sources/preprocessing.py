@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from batchloom.columns.ragged import Ragged
-from batchloom.sources.base import FIRST_ID, UNSEEN, Input, Schema
-from batchloom.sources.raw import Column, Rows
+from batchloom.sources.raw import RawColumn, RawRows
+from batchloom.sources.schema import FIRST_ID, UNSEEN, Input, Schema
 from batchloom.sources.spelling import WHOLE_NUMBER, canonical, loosely
 
 log = logging.getLogger(__name__)
 
 
-def fit(rows: Rows, min_count: int) -> dict[str, Any]:
+def fit(rows: RawRows, min_count: int) -> dict[str, Any]:
     """Return what `encode` needs. `min_count` applies to running text and tokens, not to categories."""
     inputs: dict[str, Any] = {}
     for name, columns in rows.inputs.items():
@@ -30,7 +30,7 @@ def fit(rows: Rows, min_count: int) -> dict[str, Any]:
     return {"inputs": inputs, "target": target}
 
 
-def encode(rows: Rows, state: Mapping[str, Any], split: str) -> dict[str, Any]:
+def encode(rows: RawRows, state: Mapping[str, Any], split: str) -> dict[str, Any]:
     """Return the columns that `describe` promises."""
     encoded = {}
     for name, columns in rows.inputs.items():
@@ -58,7 +58,7 @@ def describe(state: Mapping[str, Any]) -> Schema:
     inputs = tuple(
         Input(name, "ids", fitted["ragged"], vocabularies=tuple(FIRST_ID + len(words) for words in fitted["words"]))
         if "words" in fitted
-        else Input(name, "numbers", fitted["ragged"], fitted["ragged"] + len(fitted["mean"]) + len(fitted["gaps"]))
+        else Input(name, "numbers", fitted["ragged"], width=_width(fitted))
         for name, fitted in state["inputs"].items()
     )
     target = state["target"]
@@ -67,15 +67,20 @@ def describe(state: Mapping[str, Any]) -> Schema:
     return Schema(state["task"], inputs, target_mean=target["mean"][0], target_scale=target["scale"][0])
 
 
+def _width(fitted: Mapping[str, Any]) -> int:
+    leading_one = 1 if fitted["ragged"] else 0
+    return leading_one + len(fitted["mean"]) + len(fitted["gaps"])
+
+
 def _tensor(values: np.ndarray, offsets: np.ndarray | None) -> Any:
     return torch.from_numpy(values) if offsets is None else Ragged(torch.from_numpy(values), torch.from_numpy(offsets))
 
 
-def _matrix(columns: list[Column]) -> np.ndarray:
+def _matrix(columns: list[RawColumn]) -> np.ndarray:
     return np.column_stack([column.values for column in columns]).astype(np.float64, copy=False)
 
 
-def _fit_numbers(columns: list[Column]) -> dict[str, Any]:
+def _fit_numbers(columns: list[RawColumn]) -> dict[str, Any]:
     for column in columns:
         if np.isnan(column.values).all():
             log.warning("The column %r holds no number in any training row, so it tells a model nothing.", column.name)
@@ -89,7 +94,7 @@ def _fit_numbers(columns: list[Column]) -> dict[str, Any]:
     return {"mean": mean.tolist(), "scale": scale.tolist(), "gaps": np.flatnonzero(~present.all(axis=0)).tolist()}
 
 
-def _features(columns: list[Column], fitted: Mapping[str, Any]) -> np.ndarray:
+def _features(columns: list[RawColumn], fitted: Mapping[str, Any]) -> np.ndarray:
     values = _matrix(columns)
     absent = np.isnan(values)
     values -= fitted["mean"]
@@ -99,7 +104,7 @@ def _features(columns: list[Column], fitted: Mapping[str, Any]) -> np.ndarray:
     return np.concatenate([real, values, absent[:, fitted["gaps"]]], axis=1, dtype=np.float32)
 
 
-def _fit_words(column: Column, min_count: int) -> list[str]:
+def _fit_words(column: RawColumn, min_count: int) -> list[str]:
     """Return the words in order of first appearance, so that their ids do not depend on how they are spelled."""
     assert column.words is not None
     counts = np.bincount(column.values, minlength=len(column.words))
@@ -108,12 +113,13 @@ def _fit_words(column: Column, min_count: int) -> list[str]:
     totals: Counter[str] = Counter()
     spellings: dict[str, str] = {}
     for number in first.argsort()[: np.count_nonzero(counts)].tolist():
-        totals[key := canonical(column.words[number])] += int(counts[number])
+        key = canonical(column.words[number])
+        totals[key] += int(counts[number])
         spellings.setdefault(key, column.words[number])
     return [word for key, word in spellings.items() if totals[key] >= min_count]
 
 
-def _fit_input(column: Column, min_count: int) -> list[str]:
+def _fit_input(column: RawColumn, min_count: int) -> list[str]:
     words = _fit_words(column, min_count)
     if not any(words):
         log.warning(
@@ -123,7 +129,7 @@ def _fit_input(column: Column, min_count: int) -> list[str]:
     return words
 
 
-def _fit_labels(target: Column) -> list[str]:
+def _fit_labels(target: RawColumn) -> list[str]:
     # Whole numbers go by value, so that the classes 0 to 11 keep their numbers.
     labels = sorted(
         _fit_words(target, 1),
@@ -137,7 +143,7 @@ def _fit_labels(target: Column) -> list[str]:
     return labels
 
 
-def _ids(column: Column, words: list[str], first: int, unseen: int, split: str) -> np.ndarray:
+def _ids(column: RawColumn, words: list[str], first: int, unseen: int, split: str) -> np.ndarray:
     """A word that training never saw takes the id of the only one that differs from it in letter case, if any."""
     assert column.words is not None
     known = {canonical(word): number for number, word in enumerate(words, first)}
@@ -148,9 +154,9 @@ def _ids(column: Column, words: list[str], first: int, unseen: int, split: str) 
     numbers = [known[key] if key in known else alike.get(loosely(key), unseen) for key in map(canonical, column.words)]
     ids = np.array(numbers, dtype=np.int64)[column.values]
     if count := int((ids == unseen).sum()):
+        usual_level = logging.INFO if column.offsets is None else logging.DEBUG  # Running text always has rare words.
         log.log(
-            # Running text always has rare words.
-            logging.WARNING if 2 * count > len(ids) else logging.INFO if column.offsets is None else logging.DEBUG,
+            logging.WARNING if 2 * count > len(ids) else usual_level,
             "%d of %d %s values of %r, such as %r, are not among those of the training rows, such as %s.",
             *(count, len(ids), split, column.name, column.at(int((ids == unseen).argmax()))[:80], words[:3]),
         )

@@ -15,7 +15,7 @@ MAX_NUMBER = 1e30  # Beyond it lie the codes that some programs write for "no da
 
 
 @dataclass(frozen=True)
-class Column:
+class RawColumn:
     """Numbers (NaN where missing) or, if there are `words`, positions in them (the word "" where missing).
 
     With `offsets`, each row is a run of values.
@@ -29,7 +29,7 @@ class Column:
     def __len__(self) -> int:
         return len(self.values) if self.offsets is None else len(self.offsets) - 1
 
-    def take(self, rows: np.ndarray) -> "Column":
+    def take(self, rows: np.ndarray) -> "RawColumn":
         if self.offsets is None:
             return replace(self, values=self.values[rows])
         lengths = np.diff(self.offsets)[rows]
@@ -49,23 +49,23 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RawRows:
     """The columns of one file, by the batch field that they feed."""
 
-    inputs: dict[str, list[Column]]
-    target: Column | None
-    layout: dict[str, Any]  # the task, and whatever else the training file settles for every later file
-    split_by: list[Column] = field(default_factory=list)
+    inputs: dict[str, list[RawColumn]]
+    target: RawColumn | None
+    settled: dict[str, Any]  # the task, and whatever else the training file settles for every later file
+    split_by: list[RawColumn] = field(default_factory=list)
     names: dict[str, list[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values()))[0])
 
-    def take(self, rows: np.ndarray) -> "Rows":
-        return Rows(
+    def take(self, rows: np.ndarray) -> "RawRows":
+        return RawRows(
             {name: [column.take(rows) for column in columns] for name, columns in self.inputs.items()},
             None if self.target is None else self.target.take(rows),
-            self.layout,
+            self.settled,
             [column.take(rows) for column in self.split_by],
         )
 
@@ -83,7 +83,7 @@ def kept_rows(path: Path, count: int, lacking: dict[str, np.ndarray]) -> np.ndar
     return np.flatnonzero(kept)
 
 
-def group_numbers(columns: list[Column]) -> np.ndarray:
+def group_numbers(columns: list[RawColumn]) -> np.ndarray:
     """Number the combinations of the columns' values in order of first appearance, and return each row's number."""
     groups = np.zeros(len(columns[0]), dtype=np.int64)
     for column in columns:

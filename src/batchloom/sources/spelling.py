@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batchloom.sources.raw import Column
+from batchloom.sources.raw import RawColumn
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def united(column: Column, path: Path) -> Column:
+def united(column: RawColumn, path: Path) -> RawColumn:
     """Give each value of a column of categories one spelling, and warn of values that look mistyped or rounded."""
     assert column.words is not None
     if pair := _lookalikes(column.words):

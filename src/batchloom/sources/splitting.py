@@ -5,7 +5,7 @@ import numpy as np
 from batchloom._checks import integer
 from batchloom._spans import positions
 from batchloom.sources.options import Names, choice, fraction, names
-from batchloom.sources.raw import Rows, group_numbers
+from batchloom.sources.raw import RawRows, group_numbers
 
 
 class Splitter:
@@ -26,7 +26,7 @@ class Splitter:
         if method != "random" and not self.fractions:
             raise ValueError(f"split={method} has no effect, as no split is cut from the training file. Leave it out.")
 
-    def split(self, rows: Rows) -> dict[str, Rows]:
+    def split(self, rows: RawRows) -> dict[str, RawRows]:
         if self.method == "random":
             parts = self.cut(np.arange(len(rows)))
         elif self.method == "group":
@@ -58,7 +58,7 @@ class Splitter:
         return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
-def _strata(rows: Rows) -> np.ndarray:
+def _strata(rows: RawRows) -> np.ndarray:
     if rows.split_by:
         return group_numbers(rows.split_by)
     if rows.target is None or rows.target.offsets is not None:

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from batchloom._checks import OptionError
 from batchloom.columns.store import MANIFEST, load_columns
-from batchloom.sources.base import SPLITS, Input, Schema
+from batchloom.sources.base import SPLITS
+from batchloom.sources.describe import check_fit, describe, describe_target
 from batchloom.sources.files import AnyPath, as_path, hash_files
 from batchloom.sources.options import STATE_VERSION, Names, check_state, one_name, optional_task
-from batchloom.sources.store_schema import check_fit, describe_input, describe_target
+from batchloom.sources.schema import Schema
 from batchloom.sources.whole_file import FileSource, Whole
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,7 @@ class StoreSource(FileSource):
         state = self._state or {}
         if "inputs" not in state:
             self._state = state = self._describe()
-        inputs = tuple(Input(**{**given, "vocabularies": tuple(given["vocabularies"])}) for given in state["inputs"])
-        return Schema(state["task"], inputs, labels=tuple(map(str, range(state["classes"]))))
+        return Schema(state["task"], state["inputs"], labels=[str(number) for number in range(state["classes"])])
 
     def classes(self) -> np.ndarray:
         # Balancing needs the target alone, so it must not depend on inputs that a schema can describe.
@@ -78,20 +79,16 @@ class StoreSource(FileSource):
         if self._target not in found:
             if split == "predict":
                 return columns
-            raise ValueError(f"{folder} has no column {self._target!r}. Set target to one of its columns, {found}.")
+            raise OptionError(f"{folder} has no column {self._target!r}. Set target to one of {found}.", "target")
         if "target" in found:
             raise ValueError(f"{folder} has a column 'target' beside the target {self._target!r}. Rename that column.")
         return {"target" if str(name) == self._target else name: column for name, column in columns.items()}
 
     def _describe(self) -> dict[str, Any]:
-        splits = self.splits()
-        task, classes = describe_target(splits, self._task)
+        schema = describe(self.splits(), self._task)
         if self._task is None:
-            log.info("Inferred task=%s from the type of the target %r.", task, self._target)
-        inputs = [asdict(describe_input(name, splits)) for name in splits["train"] if name != "target"]
-        if not inputs:
-            raise ValueError(f"The stores in {self._path} hold only a target. Save input columns beside it.")
-        return {**self._head(task), "inputs": inputs, "classes": classes}
+            log.info("Inferred task=%s from the type of the target %r.", schema.task, self._target)
+        return {**self._head(schema.task), "inputs": list(map(asdict, schema.inputs)), "classes": len(schema.labels)}
 
     def _whole_folder(self, path: Path | None, split: str) -> Path:
         if path is not None and (path / MANIFEST).is_file():
@@ -101,7 +98,7 @@ class StoreSource(FileSource):
             return parent / split
         return path or parent / "train"
 
-    def _read_whole(self, path: Path | None, split: str) -> Whole:
+    def read_whole(self, path: Path | None, split: str) -> Whole:
         columns = self._open(self._whole_folder(path, split), split)
         if isinstance(columns, dict) and split == "predict":
             columns.pop("target", None)
@@ -109,7 +106,7 @@ class StoreSource(FileSource):
             check_fit(self.schema(), columns, split)
         return columns, {}
 
-    def _hash_whole(self, path: Path | None, split: str) -> str:
+    def hash_whole(self, path: Path | None, split: str) -> str:
         return _hash({split: self._whole_folder(path, split)})
 
 

@@ -6,9 +6,10 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from batchloom.sources.base import Schema, Source
+from batchloom.sources.base import Source
 from batchloom.sources.files import AnyPath, as_path
 from batchloom.sources.options import choice
+from batchloom.sources.schema import Schema
 
 Whole = tuple[dict[str, Any], dict[str, list[str]]]  # the columns, and the names of their rows
 
@@ -17,10 +18,10 @@ class FileSource(Source):
     """A source that can read any file like its own. A path of None is its main file."""
 
     @abstractmethod
-    def _read_whole(self, path: Path | None, split: str) -> Whole: ...
+    def read_whole(self, path: Path | None, split: str) -> Whole: ...
 
     @abstractmethod
-    def _hash_whole(self, path: Path | None, split: str) -> str: ...
+    def hash_whole(self, path: Path | None, split: str) -> str: ...
 
     def for_file(self, path: AnyPath | None, split: str) -> Source:
         split = choice("split", split, ("test", "predict"))
@@ -39,7 +40,7 @@ class WholeFile(Source):
 
     def _read(self) -> Whole:
         if self._whole is None:
-            self._whole = self._source._read_whole(self._path, self._split)
+            self._whole = self._source.read_whole(self._path, self._split)
         return self._whole
 
     def splits(self) -> dict[str, Any]:
@@ -52,7 +53,7 @@ class WholeFile(Source):
         return self._source.schema()
 
     def data_hash(self) -> str:
-        return self._source._hash_whole(self._path, self._split)
+        return self._source.hash_whole(self._path, self._split)
 
     def state_dict(self) -> dict[str, Any]:
         return self._source.state_dict()

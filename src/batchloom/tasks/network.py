@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from batchloom.sources.base import UNSEEN, Input, Schema
-from batchloom.tasks.layout import edge_pairs, items
+from batchloom.sources.schema import UNSEEN, Input, Schema
+from batchloom.tasks.items import edge_pairs, items
 
 
 class Network(nn.Module):

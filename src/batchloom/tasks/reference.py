@@ -12,26 +12,29 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection
 
 from batchloom._checks import integer, optional_integer
-from batchloom.sources.base import Input, Schema
-from batchloom.tasks.layout import items
+from batchloom.sources.schema import Schema
+from batchloom.tasks.items import items
 from batchloom.tasks.network import Network
 
 Batch = Mapping[str, Any]
 
 
 class ReferenceTask(LightningModule):
-    """Classifies, regresses or tags whatever a source's `schema` describes, in any collate's layout.
+    """Classifies, regresses or tags whatever a source's `schema` describes, however it was collated.
 
     Train it with one of batchloom's DataModules, whose `loss_weight` it applies.
 
     It logs `train/loss` and, for `val` and `test`, `loss` with `accuracy` (per token when tagging) or with `rmse` and
     `mae` in the file's units. A label that training never saw counts as wrong, and stays out of the loss.
 
-    `layers` is the rounds of mixing each token or node with its neighbours, one by default. `dropout` defaults to 0.3
-    on ragged columns and to none on the others; a given rate applies to all.
-
-    The learning rate is `lr / (1 + step / lr_half_life)`. It does not depend on the run's length, so a finished run
-    can be resumed with more epochs.
+    Args:
+        schema: What `source.schema()` returns, or its fields as a mapping.
+        width: The size of the embeddings and hidden layers.
+        layers: Rounds of mixing each token or node with its neighbours; one by default.
+        dropout: By default 0.3 on ragged columns and none on the others. A given rate applies to all.
+        lr, lr_half_life: The learning rate is `lr / (1 + step / lr_half_life)`. It does not depend on the run's length,
+            so a finished run can be resumed with more epochs.
+        weight_decay: That of AdamW.
     """
 
     def __init__(
@@ -46,9 +49,7 @@ class ReferenceTask(LightningModule):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__()
-        if not isinstance(schema, Schema):
-            schema = Schema(**{**schema, "inputs": tuple(Input(**column) for column in schema["inputs"])})
-        self.schema = schema
+        self.schema = schema = schema if isinstance(schema, Schema) else Schema(**schema)
         self.settings: dict[str, Any] = {
             "schema": asdict(schema),  # Plain values, so that checkpoints load with weights_only=True.
             "width": integer("width", width),
@@ -62,10 +63,11 @@ class ReferenceTask(LightningModule):
             raise ValueError("layers mix the items of ragged columns, but the data has none. Leave layers out.")
         self.save_hyperparameters(self.settings, logger=False)
         self.network = Network(schema, width, 1 if layers is None else layers, dropout)
-        self.train_loss = _mean()
+        self.train_loss, self._fitting = _mean(), False
         self.val_metrics, self.test_metrics = self._metrics("val/"), self._metrics("test/")
 
     def setup(self, stage: str) -> None:
+        self._fitting = stage == "fit"
         # ddp_spawn hands CPU tensors over in shared memory, and all processes would add to the same metric states.
         for module in self.modules():
             if isinstance(module, Metric):
@@ -92,7 +94,8 @@ class ReferenceTask(LightningModule):
         """Return values in the file's units, classes with their probabilities, or a list of each row's tags."""
         output = self(batch).float()
         if self.schema.task == "regression":
-            return {"prediction": output[:, 0].double() * self.schema.target_scale + self.schema.target_mean}
+            # MPS has no float64.
+            return {"prediction": output[:, 0].cpu().double() * self.schema.target_scale + self.schema.target_mean}
         probability, prediction = output.softmax(1).max(1)
         if self.schema.task == "classification":
             return {"prediction": prediction, "probability": probability}
@@ -119,10 +122,12 @@ class ReferenceTask(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Without this, a resumed epoch would report the loss of its remaining batches only.
         so_far = torch.stack([self.train_loss.mean_value, self.train_loss.weight])
-        checkpoint["train_loss"] = self.trainer.strategy.reduce(so_far, reduce_op="sum").cpu()
+        # By on_fit_end the model is back on the CPU, but NCCL reduces CUDA tensors only.
+        strategy = self.trainer.strategy
+        checkpoint["train_loss"] = strategy.reduce(so_far.to(strategy.root_device), reduce_op="sum").cpu()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None and self.trainer.training and self.trainer.is_global_zero:
+        if self._fitting and self.trainer.is_global_zero:
             self.train_loss.mean_value, self.train_loss.weight = checkpoint["train_loss"].clone()
 
     def _metrics(self, prefix: str) -> MetricCollection:

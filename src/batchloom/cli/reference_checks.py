@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.sources.base import Schema
+from batchloom.sources.schema import Schema
 
 _LISTS = ("Append", "AsList", "collate_with_padding")
 _PLAIN_PAD = {"_target_": "batchloom.Pad"}
 
 
-def check_pairing(config: Mapping[str, Any], schema: Schema) -> None:
+def check_collate(config: Mapping[str, Any], schema: Schema) -> None:
     if config["model"]["_target_"] != "batchloom.ReferenceTask":
         return
     collate = config["data"].get("collate") or _PLAIN_PAD
@@ -45,7 +45,7 @@ def check_pairing(config: Mapping[str, Any], schema: Schema) -> None:
             )
     if schema.task == "tagging":
         for name in ragged:
-            if _layout(collate_of(collate, name)) != _layout(collate_of(collate, "target")):
+            if _alignment(collate_of(collate, name)) != _alignment(collate_of(collate, "target")):
                 raise ValueError(
                     f"Tags must line up with their tokens, but {name!r} and 'target' are collated differently."
                     " Give both the same collate, side, round_to and max_length."
@@ -61,5 +61,5 @@ def _kind(collate: Mapping[str, Any]) -> str:
     return str(collate.get("_target_")).removeprefix("batchloom.")
 
 
-def _layout(collate: Mapping[str, Any]) -> tuple[Any, ...]:
+def _alignment(collate: Mapping[str, Any]) -> tuple[Any, ...]:
     return _kind(collate), collate.get("side", "right"), collate.get("round_to"), collate.get("max_length")

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchloom._checks import OptionError
 from batchloom._spans import offsets_of
-from batchloom.sources.formats import Loaded
-from batchloom.sources.raw import MAX_NUMBER, Column
+from batchloom.sources.raw import MAX_NUMBER, RawColumn
 from batchloom.sources.spelling import united
-from batchloom.sources.sql import any_of, fetch, first_row, literal, matches
+from batchloom.sources.table import warnings
+from batchloom.sources.table.formats import Loaded
+from batchloom.sources.table.sql import any_of, fetch, first_row, literal, matches
 
 log = logging.getLogger(__name__)
 
@@ -53,19 +55,19 @@ class Cells:
     def place(self, row: int) -> str:
         return f"{self._table.place(row)} of {self._table.path}"
 
-    def categories(self, name: str, keep_spelling: bool = False) -> Column:
+    def categories(self, name: str, keep_spelling: bool = False) -> RawColumn:
         """With `keep_spelling`, as for names of groups, only an empty cell is missing."""
         cell = self._table.columns[name]
         self._warn_if_nested(name)
         return united(self._words(name, cell if keep_spelling else self._unless_missing(cell)), self._table.path)
 
-    def text(self, name: str) -> Column:
+    def text(self, name: str) -> RawColumn:
         cell = self._unless_missing(self._table.columns[name])
         self._warn_if_nested(name)
         plain = f"translate(lower({cell}), {literal(_CURLY)}, {literal(_STRAIGHT)})"
         return self._word_lists(name, f"regexp_extract_all({plain}, {literal(_WORD)})")
 
-    def tokens(self, name: str) -> Column:
+    def tokens(self, name: str) -> RawColumn:
         cell = self._table.columns[name]
         if self.holds_lists(name):
             return self._word_lists(name, self._items(name, bare=_ITEM))
@@ -74,7 +76,7 @@ class Cells:
             raise self._stray(name, row, 'Separate tokens by spaces, or write lists as ["a", "b"].')
         return self._word_lists(name, rf"regexp_extract_all({cell}, '[^\s\pZ]+')")
 
-    def number_lists(self, name: str) -> Column:
+    def number_lists(self, name: str) -> RawColumn:
         cell = self._table.columns[name]
         if self.holds_lists(name):
             lists = self._items(name, bare=r"[^,\s\[\]]+")
@@ -89,9 +91,9 @@ class Cells:
             row = int(offsets.searchsorted(bad[0], side="right")) - 1
             fix = "Write a flat list of finite numbers with decimal points, such as [1.5, 2]."
             raise self._stray(name, row, fix, self._value("item", "items", int(bad[0])))
-        return Column(name, values, offsets=offsets)
+        return RawColumn(name, values, offsets=offsets)
 
-    def numbers(self, names: Sequence[str]) -> dict[str, Column]:
+    def numbers(self, names: Sequence[str]) -> dict[str, RawColumn]:
         """Read the columns together, because a file has one decimal mark."""
         comma = self._decimal_comma is None and self._shows_decimal_commas(names)
         self.found_decimal_commas = comma
@@ -118,13 +120,9 @@ class Cells:
     def _warn_if_nested(self, name: str) -> None:
         cell = self._table.columns[name]
         if self._mostly(matches(cell, _NESTED), cell):
-            log.warning(
-                "The column %r holds lists or objects, but each is read as plain text, brackets and all. Name a column "
-                "of lists in tokens or number_lists, and give each field of an object a column of its own.",
-                name,
-            )
+            warnings.of_nested_cells(name)
 
-    def _numbers(self, name: str, comma: bool) -> Column:
+    def _numbers(self, name: str, comma: bool) -> RawColumn:
         cell = plain = self._table.columns[name]
         if comma:
             plain = f"replace({cell}, ',', '.')"
@@ -138,7 +136,9 @@ class Cells:
         values = self._fetch(self._number(cell, plain))
         if len(bad := np.flatnonzero(np.abs(values) > MAX_NUMBER)):
             value = self._value(cell, "cells", int(bad[0]))
+            option = None
             if self._table.separator and re.fullmatch(r"[-+]?\d+([.,'’\s]\d+)+", value):  # noqa: RUF001
+                option = "decimal_comma"
                 fix = (
                     "Set decimal_comma=true if the file has decimal commas (1.234,5) or decimal_comma=false if it has "
                     "decimal points (1,234.5), and write all its numbers that way."
@@ -148,8 +148,8 @@ class Cells:
                     "Write a number such as -1.5 (no decimal comma, at most 1e30), leave the cell empty, add the value "
                     "to the option missing, or read the column as categorical (a target: task=classification)."
                 )
-            raise self._stray(name, int(bad[0]), f"Cells that are not numbers: {len(bad)}. {fix}")
-        return Column(name, values)
+            raise OptionError(f"{self._holds(name, int(bad[0]))} Cells that are not numbers: {len(bad)}. {fix}", option)
+        return RawColumn(name, values)
 
     def _number(self, cell: str, plain: str) -> str:
         """Return SQL for a number: NaN if it is missing, and infinity if it cannot be used."""
@@ -185,9 +185,9 @@ class Cells:
             return
         fix = "Set decimal_comma=true if the point separates thousands, or decimal_comma=false if it is decimal."
         if self._trained_on_commas or self._first(small) is not None:
-            raise self._stray(name, row, fix)
+            raise OptionError(f"{self._holds(name, row)} {fix}", "decimal_comma")
         if self._table.separator == ";":
-            log.warning("%s", self._stray(name, row, f"It is read as a decimal point. {fix}"))
+            warnings.of_a_decimal_point(self._holds(name, row), fix)
 
     def _items(self, name: str, bare: str) -> str:
         """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""
@@ -219,15 +219,15 @@ class Cells:
         )
         return offsets_of(self._fetch("len(list)", "lists"))
 
-    def _word_lists(self, name: str, lists: str) -> Column:
+    def _word_lists(self, name: str, lists: str) -> RawColumn:
         offsets = self._unnest(lists)
         return replace(self._words(name, "item", "items"), offsets=offsets)
 
-    def _words(self, name: str, value: str, rows: str = "cells") -> Column:
+    def _words(self, name: str, value: str, rows: str = "cells") -> RawColumn:
         # A cast to an enum numbers the words and, unlike a join, keeps the order of the rows.
         self._db.execute(f"CREATE OR REPLACE TYPE word AS ENUM (SELECT DISTINCT {value} FROM {rows} ORDER BY 1)")
         words = self._fetch("unnest(enum_range(NULL::word))::VARCHAR", "(SELECT 1)").tolist()
-        return Column(name, self._fetch(f"enum_code(({value})::word)::INTEGER", rows), words)
+        return RawColumn(name, self._fetch(f"enum_code(({value})::word)::INTEGER", rows), words)
 
     def _unless_missing(self, cell: str) -> str:
         return f"CASE WHEN {cell} IN {_MISSING} THEN '' ELSE {cell} END"
@@ -245,6 +245,9 @@ class Cells:
     def _value(self, value: str, rows: str, position: int) -> str:
         return str(self._fetch(value, f"{rows} LIMIT 1 OFFSET {position}")[0])
 
-    def _stray(self, name: str, row: int, fix: str, value: str | None = None) -> ValueError:
+    def _holds(self, name: str, row: int, value: str | None = None) -> str:
         value = value or self._value(self._table.columns[name], "cells", row)
-        return ValueError(f"The column {name!r} holds {value[:80]!r} in {self.place(row)}. {fix}")
+        return f"The column {name!r} holds {value[:80]!r} in {self.place(row)}."
+
+    def _stray(self, name: str, row: int, fix: str, value: str | None = None) -> ValueError:
+        return ValueError(f"{self._holds(name, row, value)} {fix}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from batchloom.cli.files import replacing
+from batchloom._files import replacing
 from batchloom.sampling.compare import Comparison
 
 _FORMATS = ("png", "svg", "pdf")
@@ -13,7 +13,12 @@ _PLAIN, _MARKED = "#9db4c8", "#c8553d"
 
 
 def draw_comparison(comparison: Comparison, path: str | PathLike[str]) -> None:
-    """Draw the lengths with their bucket edges, and each strategy's padding, to a .png, .svg or .pdf file."""
+    """Draw the lengths with their bucket edges, and each strategy's padding, to a .png, .svg or .pdf file.
+
+    Args:
+        comparison: What `compare_strategies` returned.
+        path: The file to write. Its ending chooses the format.
+    """
     path, lengths = Path(path), comparison.lengths
     if (kind := path.suffix.lower().removeprefix(".")) not in _FORMATS:
         raise ValueError(f"Cannot tell what to draw to {path}. End its name with .png, .svg or .pdf.")

@@ -1,6 +1,6 @@
-"""The layout of a CSV or TSV file: its separator, its header and its lines.
+"""The dialect of a CSV or TSV file: its separator, its header and its lines.
 
-DuckDB parses the rows, but is told the layout. Left to guess, it takes a longer data row for the header and rows that
+DuckDB parses the rows, but is told the dialect. Left to guess, it takes a longer data row for the header and rows that
 start with # for comments, and says nothing of what it skipped.
 """
 
@@ -11,18 +11,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from batchloom.sources.spelling import loosely
+from batchloom.sources.table.text import Text
 
 HEADER_SEARCH_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Delimited:
-    """`text` is UTF-8 with plain line ends. `skip` counts its lines up to and including the header."""
+class Dialect:
+    """`skip` counts the lines of `text` up to and including the header."""
 
-    text: Path
+    text: Text
     separator: str
     quoted: bool
     header: tuple[str, ...] = ()
@@ -30,34 +30,30 @@ class Delimited:
 
     def records(self, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
         """Yield the first line number, the last one and the cells of each row below the header."""
-        with self.text.open(encoding="utf-8", newline="") as file:
-            reader = csv.reader(
-                islice(file, self.skip, None),
-                delimiter=self.separator,
-                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-                skipinitialspace=True,
-                strict=strict,
-            )
-            done = self.skip
-            for cells in reader:
-                first, done = done + 1, self.skip + reader.line_num
-                if cells:
-                    yield first, done, cells
+        reader = csv.reader(
+            islice(self.text.lines(), self.skip, None),
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=strict,
+        )
+        done = self.skip
+        for cells in reader:
+            first, done = done + 1, self.skip + reader.line_num
+            if cells:
+                yield first, done, cells
 
-    def body(self) -> Path:
-        """Copy the lines below the header, with each row of bare separators brought to the header's width.
+    def body(self) -> Iterator[str]:
+        """Yield the lines below the header, with each row of bare separators brought to the header's width.
 
         DuckDB's own `skip` miscounts where a title or a name holds a line break.
         """
-        body, separator = self.text.with_suffix(".body"), self.separator.encode()
-        padding, empty_row = separator + b" \t\n", separator * (len(self.header) - 1) + b"\n"
-        opening_quote, in_quotes = re.compile(b'(^|%b) ?"' % re.escape(separator)), False
-        with self.text.open("rb") as source, body.open("wb") as copy:
-            for line in islice(source, self.skip, None):
-                copy.write(line if line.strip(padding) or line == b"\n" or in_quotes else empty_row)
-                if self.quoted and line.count(b'"') % 2:
-                    in_quotes = not in_quotes and opening_quote.search(line) is not None
-        return body
+        padding, empty_row = self.separator + " \t\n", self.separator * (len(self.header) - 1) + "\n"
+        opening_quote, in_quotes = re.compile(f'(^|{re.escape(self.separator)}) ?"'), False
+        for line in islice(self.text.lines(), self.skip, None):
+            yield line if line.strip(padding) or line == "\n" or in_quotes else empty_row
+            if self.quoted and line.count('"') % 2:
+                in_quotes = not in_quotes and opening_quote.search(line) is not None
 
     def place(self, row: int) -> str:
         with suppress(csv.Error, StopIteration):
@@ -85,7 +81,7 @@ class Delimited:
         return None
 
 
-def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool) -> Delimited | None:
+def find_dialect(text: Text, wanted: Sequence[str], separators: str, quoted: bool) -> Dialect | None:
     """Take for the header the row that holds most of the wanted names; of several, the first of the widest."""
     names = {loosely(name) for name in wanted}
     best, best_score = None, (0, 0)
@@ -93,7 +89,7 @@ def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool
         top = []
         # A wrong separator can leave a quote open; the rows up to there still count.
         with suppress(csv.Error):
-            for record in islice(Delimited(text, separator, quoted).records(), HEADER_SEARCH_ROWS):
+            for record in islice(Dialect(text, separator, quoted).records(), HEADER_SEARCH_ROWS):
                 top.append(record)
         usual = sorted(len(cells) for _, _, cells in top)[len(top) // 2] if top else 0
         for number, (_, last, cells) in enumerate(top):
@@ -103,7 +99,7 @@ def find_layout(text: Path, wanted: Sequence[str], separators: str, quoted: bool
             score = (len(names.intersection(map(loosely, cells))), min(width, usual))
             if score > best_score:
                 header = _as_wide_as(cells, [row for _, _, row in top[number + 1 :] if any(row)])
-                best, best_score = Delimited(text, separator, quoted, tuple(header), last), score
+                best, best_score = Dialect(text, separator, quoted, tuple(header), last), score
     return best
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from batchloom._spans import offsets_of
-from batchloom.sources.raw import Column, Rows, group_numbers
+from batchloom.sources.raw import RawColumn, RawRows, group_numbers
 
 
-def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[int], str]) -> Rows:
+def grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Callable[[int], str]) -> RawRows:
     """Return one row per group, in order of first appearance, made of its `kept` rows in file order.
 
     Rows with a target lose the groups of which nothing is kept. Rows for prediction keep them, as empty sequences.
@@ -22,11 +22,11 @@ def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[i
     sizes = sizes[named if rows.target is None else sizes > 0]
     offsets = offsets_of(sizes)
 
-    def joined(column: Column) -> Column:
+    def joined(column: RawColumn) -> RawColumn:
         column = column.take(order)
         return replace(column, offsets=offsets if column.offsets is None else column.offsets[offsets])
 
-    def constant(column: Column, fix: str) -> Column:
+    def constant(column: RawColumn, fix: str) -> RawColumn:
         leaders = order[offsets[:-1]]
         own_first = leaders.repeat(sizes)
         if len(odd := np.flatnonzero(column.values[order] != column.values[own_first])):
@@ -41,10 +41,10 @@ def grouped(rows: Rows, keys: list[Column], kept: np.ndarray, place: Callable[[i
     inputs = {name: [joined(column) for column in columns] for name, columns in rows.inputs.items()}
     if rows.target is None:
         names = {key.name: np.array(key.words, dtype=object)[key.values[firsts[named]]].tolist() for key in keys}
-        return Rows(inputs, None, rows.layout, names=names)
-    if rows.layout["task"] == "tagging":
+        return RawRows(inputs, None, rows.settled, names=names)
+    if rows.settled["task"] == "tagging":
         target = joined(rows.target)
     else:
         target = constant(rows.target, "Add a column to group_by or, to label each row, set task=tagging.")
     split_by = [constant(column, "Choose another split_by, or add it to group_by.") for column in rows.split_by]
-    return Rows(inputs, target, rows.layout, split_by)
+    return RawRows(inputs, target, rows.settled, split_by)

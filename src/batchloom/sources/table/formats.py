@@ -2,26 +2,24 @@
 
 import glob
 import gzip
-import logging
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import duckdb
-import numpy as np
 
-from batchloom.sources.delimited import find_layout
+from batchloom._checks import OptionError
 from batchloom.sources.headers import find_columns
 from batchloom.sources.spelling import loosely
-from batchloom.sources.sql import Database, any_of, connect, fetch, first_row
-
-log = logging.getLogger(__name__)
+from batchloom.sources.table import warnings
+from batchloom.sources.table.delimited import find_dialect
+from batchloom.sources.table.sql import Database, any_of, connect, fetch, first_row
+from batchloom.sources.table.text import Text, is_zipped
 
 _SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
 _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
@@ -47,7 +45,7 @@ class Loaded:
 
 @contextmanager
 def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) -> Iterator[Loaded]:
-    zipped = path.suffix.lower() == ".gz"
+    zipped = is_zipped(path)
     suffix = (path.with_suffix("") if zipped else path).suffix.lower()
     if suffix not in (*_SEPARATORS, *_JSON, *_PARQUET):
         raise ValueError(
@@ -61,11 +59,11 @@ def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) 
                 loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
             elif suffix in _JSON:
                 lines = suffix != ".json"
-                text = _decode(path, zipped, encoding, plain, MAX_JSON_RECORD if lines else None)
-                loaded = _load_json(db, path, text, wanted, lines)
+                text = Text(path, encoding, MAX_JSON_RECORD if lines else None)
+                loaded = _load_json(db, path, _write(text.lines(), plain), wanted, lines)
             else:
-                text = _decode(path, zipped, encoding, plain, MAX_CSV_ROW)
-                loaded = _load_delimited(db, path, text, wanted, _SEPARATORS[suffix], quoted)
+                text = Text(path, encoding, MAX_CSV_ROW)
+                loaded = _load_delimited(db, text, plain, wanted, _SEPARATORS[suffix], quoted)
         except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
             cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
             raise ValueError(
@@ -86,22 +84,9 @@ def _unzip(path: Path, plain: Path) -> Path:
     return plain
 
 
-def _decode(path: Path, zipped: bool, encoding: str, plain: Path, limit: int | None) -> Path:
-    """Copy a text file as UTF-8 with plain line ends and really empty blank lines, which is what DuckDB parses."""
-    try:
-        with (
-            gzip.open(path, "rt", encoding=encoding) if zipped else path.open(encoding=encoding) as source,
-            plain.open("w", encoding="utf-8", newline="") as copy,
-        ):
-            for number, line in enumerate(iter(partial(source.readline, limit or -1), ""), 1):
-                if len(line) == limit:
-                    raise ValueError(f"Line {number} of {path} passes the limit of {limit:,} bytes. Shorten it.")
-                line = line.removeprefix("\ufeff")  # Files that were joined end to end each bring a byte-order mark.
-                copy.write(line if line.strip(" \n") else "\n")
-    except UnicodeError:
-        raise ValueError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or set encoding, for example to cp1252 or utf-16."
-        ) from None
+def _write(lines: Iterable[str], plain: Path) -> Path:
+    with plain.open("w", encoding="utf-8", newline="") as copy:
+        copy.writelines(lines)
     return plain
 
 
@@ -171,22 +156,22 @@ def _pointer(key: str) -> str:
 
 
 def _load_delimited(
-    db: Database, path: Path, text: Path, wanted: Sequence[str], separators: str, quoted: bool | None
+    db: Database, text: Text, plain: Path, wanted: Sequence[str], separators: str, quoted: bool | None
 ) -> Loaded:
-    layout = find_layout(text, wanted, separators, quoted is not False)
-    if layout is None:
+    path, dialect = text.path, find_dialect(text, wanted, separators, quoted is not False)
+    if dialect is None:
         raise _empty(path)
-    found = find_columns(path, wanted, layout.header)
-    every = [f"f{place}" for place in range(len(layout.header))]
+    found = find_columns(path, wanted, dialect.header)
+    every = [f"f{place}" for place in range(len(dialect.header))]
     rows = f"""read_csv(
         $file, auto_detect = false, header = false, hive_partitioning = false, new_line = '\\n',
         delim = $separator, quote = $quote, escape = $quote, columns = $columns, allow_quoted_nulls = false,
         nullstr = $null, max_line_size = {MAX_CSV_ROW}
     )"""
     parameters = {
-        "file": _literally(layout.body()),
-        "separator": layout.separator,
-        "quote": '"' if layout.quoted else "",
+        "file": _literally(_write(dialect.body(), plain)),
+        "separator": dialect.separator,
+        "quote": '"' if dialect.quoted else "",
         "columns": dict.fromkeys(every, "VARCHAR"),
         # DuckDB overlooks surplus cells that are null, and with them a row that a stray separator has shifted.
         "null": "" if len(every) == 1 else "\n",
@@ -196,25 +181,26 @@ def _load_delimited(
     try:
         columns = _store(db, wanted, [every[place] for place in found], filled, parameters)
     except duckdb.InvalidInputException:
-        if fault := layout.fault():
+        if fault := dialect.fault():
             raise ValueError(f"Cannot read {path}. {fault}") from None
         raise
 
-    if len(every) == 1 and (blank := (~np.trim_zeros(fetch(db, "f0 IS NOT NULL", rows, parameters), "b")).sum()):
-        log.warning("Skipped %d blank line(s) of %s. Where one stands for a missing value, write NA.", blank, path.name)
+    if len(every) == 1:
+        warnings.of_blank_lines(path.name, fetch(db, "f0 IS NOT NULL", rows, parameters))
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
-    if layout.separator == "\t" and quoted is None:
+    if dialect.separator == "\t" and quoted is None:
         swallowed = any_of(f"contains({cell}, chr(10)) AND contains({cell}, chr(9))" for cell in every)
         if (row := first_row(db, swallowed, rows, parameters)) is not None:
-            raise ValueError(
-                f"A quote in {layout.place(row)} of {path} opens a cell that holds tabs and line breaks. "
-                "Set quoted=false if quotes are ordinary text in this file, or quoted=true if this is one cell."
+            raise OptionError(
+                f"A quote in {dialect.place(row)} of {path} opens a cell that holds tabs and line breaks. "
+                "Set quoted=false if quotes are ordinary text in this file, or quoted=true if this is one cell.",
+                "quoted",
             )
     if len(set(found)) > 1:
         cells = [f"lower({cell})" for cell in dict.fromkeys(columns.values())]
         repeated = f"CASE WHEN {cells[0]} IN $names THEN list_sort([{', '.join(cells)}]) = $names END"
-        names = sorted(layout.header[place].strip().lower() for place in set(found))
+        names = sorted(dialect.header[place].strip().lower() for place in set(found))
         if (row := first_row(db, repeated, "cells", {"names": names})) is not None:
-            raise ValueError(f"The header of {path} is repeated in {layout.place(row)}. Remove that line.")
-    return Loaded(db, path, columns, layout.place, layout.separator)
+            raise ValueError(f"The header of {path} is repeated in {dialect.place(row)}. Remove that line.")
+    return Loaded(db, path, columns, dialect.place, dialect.separator)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchloom.collate.flat import FlatBatch
-from batchloom.sources.base import Input, Schema
+from batchloom.sources.schema import Input, Schema
 
 
 class Items(NamedTuple):
@@ -22,7 +22,7 @@ class Items(NamedTuple):
 
 
 def items(batch: Mapping[str, Any], schema: Schema, column: Input, field: str | None = None) -> Items:
-    """Return the items of `column`, or of another `field` that has its lengths and layout, such as tags.
+    """Return the items of `column`, or of another `field` that has its lengths and collate, such as tags.
 
     >>> words = Input("words", "ids", ragged=True)
     >>> values, lengths = items({"words": torch.tensor([[4, 0], [5, 6]])}, Schema("tagging", (words,)), words)

@@ -1,33 +1,41 @@
-"""Describing stored columns to a model, from their dtypes, shapes and ranges. No value is copied."""
+"""Describing ready-made columns to a model, from their dtypes, shapes and ranges. Values are read a block at a time."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.columns.arrays import dtype_of
-from batchloom.columns.ragged import Ragged, values_of
-from batchloom.sources.base import Input, Schema
+from batchloom.columns.column import Column, as_column
+from batchloom.columns.gather import row_blocks
+from batchloom.sources.schema import Input, Schema
 
 log = logging.getLogger(__name__)
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16)
 
 
+def describe(splits: Mapping[str, Any], task: str | None = None) -> Schema:
+    task, classes = describe_target(splits, task)
+    names = [name for name in next(iter(splits.values())) if name != "target"]
+    inputs = [describe_input(name, splits) for name in names if _same_in_all(name, splits).kind != "text"]
+    if not inputs:
+        raise ValueError("The splits hold only a target. Add input columns beside it.")
+    return Schema(task, inputs, labels=[str(number) for number in range(classes)])
+
+
 def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, int]:
     """Return the task that the target fits, which must be `task` if that is given, and the number of classes."""
     labelled = {split: columns for split, columns in splits.items() if split != "predict"}
     column = _same_in_all("target", labelled)
-    values, ragged = values_of(column), isinstance(column, Ragged)
     fits = None
-    if dtype_of(values) in (*_ID_DTYPES, torch.int8, torch.uint8):
-        fits = "tagging" if ragged else "classification"
-    elif dtype_of(values).is_floating_point and not ragged:
+    if column.dtype in (*_ID_DTYPES, torch.int8, torch.uint8) and column.kind != "text":
+        fits = "tagging" if column.ragged else "classification"
+    elif column.dtype.is_floating_point and not column.ragged:
         fits = "regression"
-    if fits is None or values.ndim != 1 or task not in (None, fits):
+    if fits is None or column.features or task not in (None, fits):
         raise ValueError(
             f"The target is {_form(column)}, which does not fit {f'task={task}' if task else 'any task'}. Save one "
             "int64 class number a row, ragged int64 tags, or one float a row for regression."
@@ -37,8 +45,7 @@ def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, i
 
 def describe_input(name: str, splits: Mapping[str, Any]) -> Input:
     column = _same_in_all(name, splits)
-    values, ragged = values_of(column), isinstance(column, Ragged)
-    dtype, axes = dtype_of(values), tuple(values.shape[1:])
+    dtype, axes, ragged = column.dtype, column.features, column.ragged
     if name == "edge_index" and ragged and dtype in _ID_DTYPES and axes == (2,):
         return Input(name, "edges", ragged)
     if dtype.is_floating_point and len(axes) == 1:
@@ -78,40 +85,47 @@ def check_fit(schema: Schema, columns: Any, split: str) -> None:
         )
 
 
-def _filled(name: str, splits: Mapping[str, Any]) -> list[Any]:
-    return [values for columns in splits.values() if len(values := values_of(columns[name]))]
+def _blocks(name: str, splits: Mapping[str, Any]) -> Iterator[Any]:
+    for columns in splits.values():
+        yield from (values for values, _ in row_blocks(as_column(columns[name])) if len(values))
 
 
-def _form(column: Any) -> str:
-    if isinstance(column, dict | list | tuple):
+def _form(leaf: Any) -> str:
+    if isinstance(leaf, dict | list | tuple):
         return "nested"
-    dtype = str(dtype_of(values_of(column))).removeprefix("torch.")
-    return f"{'ragged ' * isinstance(column, Ragged)}{dtype} with feature axes {list(values_of(column).shape[1:])}"
+    column = as_column(leaf)
+    if column.kind == "text":
+        return "text"
+    dtype = str(column.dtype).removeprefix("torch.")
+    return f"{'ragged ' if column.ragged else ''}{dtype} with feature axes {list(column.features)}"
 
 
-def _same_in_all(name: str, splits: Mapping[str, Any]) -> Any:
+def _same_in_all(name: str, splits: Mapping[str, Any]) -> Column:
     """Return the first split's column, after checking that every split has one of its form."""
     for split, columns in splits.items():
         if not isinstance(columns, dict) or name not in columns:
             found = list(columns) if isinstance(columns, dict) else "unnamed"
             raise ValueError(
-                f"The {split} store has no column {name!r}; its columns are {found}. Save a dict with the same "
+                f"The {split} split has no column {name!r}; its columns are {found}. Save a dict with the same "
                 "columns for each split, and set target to the name of one of them."
             )
     forms = {split: _form(columns[name]) for split, columns in splits.items()}
     if len(set(forms.values())) > 1 or "nested" in forms.values():
         raise ValueError(f"The column {name!r} is {forms}. Save it as one array or Ragged, alike in every split.")
-    return next(iter(splits.values()))[name]
+    return as_column(next(iter(splits.values()))[name])
 
 
 def _looks_padded(name: str, splits: Mapping[str, Any]) -> bool:
-    return any((values if values.ndim == 1 else values[:, 0]).min() <= 0 for values in _filled(name, splits))
+    return any((values if values.ndim == 1 else values[:, 0]).min() <= 0 for values in _blocks(name, splits))
 
 
 def _id_counts(name: str, splits: Mapping[str, Any]) -> list[int]:
     """Return, for each feature, one more than its largest id in any split."""
-    arrays = _filled(name, splits)
-    if (lowest := min((int(array.min()) for array in arrays), default=0)) < 0:
-        raise ValueError(f"The column {name!r} holds {lowest}. Count ids and classes from 0; save numbers as floats.")
-    largest = [np.atleast_1d(array.max(axis=0)).tolist() for array in arrays] or [[0]]
-    return [max(feature) + 1 for feature in zip(*largest, strict=True)]
+    largest = []
+    for values in _blocks(name, splits):
+        if (lowest := int(values.min())) < 0:
+            raise ValueError(
+                f"The column {name!r} holds {lowest}. Count ids and classes from 0; save numbers as floats."
+            )
+        largest.append(np.atleast_1d(np.asarray(values).max(axis=0)).tolist())
+    return [max(feature) + 1 for feature in zip(*largest, strict=True)] or [1]

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from batchloom._checks import flag, integer
-from batchloom.sources.cells import Cells
+from batchloom._checks import OptionError, flag, integer
 from batchloom.sources.files import AnyPath
 from batchloom.sources.fitted import FittedSource
-from batchloom.sources.formats import load
-from batchloom.sources.grouping import grouped
 from batchloom.sources.options import Names, choice, names, one_name, optional_task, target_as_input
-from batchloom.sources.raw import Column, Rows, kept_rows
+from batchloom.sources.raw import RawColumn, RawRows, kept_rows
+from batchloom.sources.table import warnings
+from batchloom.sources.table.cells import Cells
+from batchloom.sources.table.formats import load
+from batchloom.sources.table.grouping import grouped
 from batchloom.sources.targets import infer_task
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 
 _INPUT_ROLES = ("numeric", "categorical", "text", "tokens", "number_lists")
-_PORTAL_FILE = Path(__file__).parent / "portal" / "portal.csv.gz"
+_PORTAL_FILE = Path(__file__).parents[1] / "portal" / "portal.csv.gz"
 _PORTAL_ROLES = {
     "tabular": {
         "numeric": ["month", "year", "hindfoot_length", "weight"],
@@ -38,8 +39,29 @@ class TableSource(FittedSource):
     """Reads a table by the roles of its columns, splits it, and fits preprocessing on the training rows.
 
     The fields are "numeric", "categorical", one for each `text`, `tokens` and `number_lists` column, and "target".
-    Without a `path` it reads the bundled Portal survey, and `portal` chooses the roles that are left unset.
-    docs/own-data.md describes every option.
+    Each role takes one name or a list. docs/own-data.md has the details.
+
+    Args:
+        path: A CSV, TSV, JSON or Parquet file, gzipped or not. By default, the bundled Portal survey.
+        numeric: Columns of numbers, which are standardised.
+        categorical: Columns whose values become ids.
+        text: Columns of running text, which is lowered and split into words.
+        tokens: Columns of lists, or of words between spaces, which are taken as they are.
+        number_lists: Columns of lists of numbers.
+        group_by: Rows that agree in these columns become one sequence.
+        target: The column to predict.
+        task: "classification", "regression" or "tagging". By default it is inferred from the target.
+        val_path, test_path: A file for that split, which is then not cut from `path`.
+        split: How rows are cut off: "random", "stratified" or "group".
+        split_by: The columns that the split follows.
+        val_fraction, test_fraction: The share of rows to cut off; 0 for none.
+        split_seed: The only seed that changes the split.
+        portal: "tabular" or "sequence": which of Portal's tasks fills the unset roles, while `path` is unset.
+        min_count: Words that are rarer in the training rows count as unseen.
+        missing: The spellings of a missing value. By default NA, NaN, null and the like.
+        decimal_comma: True for 1.234,5 and False for 1,234.5. By default, only what is unambiguous is read.
+        quoted: False where quotes are ordinary text.
+        encoding: That of a text file.
 
     >>> source = TableSource(portal="sequence")
     >>> {split: len(columns["target"]) for split, columns in source.splits().items()}
@@ -93,19 +115,20 @@ class TableSource(FittedSource):
         except LookupError:
             raise ValueError(f"encoding={encoding!r} is unknown. Give a name such as utf-8 or cp1252.") from None
 
-    def _read(self, path: Path, split: str, layout: Mapping[str, Any] | None) -> Rows:
-        roles = self._roles
+    def read(self, path: Path, split: str, settled: Mapping[str, Any] | None) -> RawRows:
+        roles = self.roles
         target = [] if split == "predict" else [roles["target"]]
-        split_by = self._splitter.by if split == "train" else []
+        split_by = self.splitter.by if split == "train" else []
         inputs = [name for role in _INPUT_ROLES for name in roles[role]]
         wanted = list(dict.fromkeys([*inputs, *roles["group_by"], *split_by, *target]))
         with load(path, wanted, self._encoding, self._quoted) as table:
             if target and (same := table.same_column(target[0], inputs)):
                 raise target_as_input(same)
-            cells = Cells(table, self._missing, self._decimal_comma, bool(layout and layout["decimal_commas"]))
-            task = layout["task"] if layout else self._task or self._infer_task(cells)
+            trained_on_commas = settled is not None and settled["decimal_commas"]
+            cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas)
+            task = settled["task"] if settled else self.task or self._infer_task(cells)
             numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
-            rows = Rows(
+            rows = RawRows(
                 self._inputs(cells, numbers),
                 self._target(cells, numbers, task) if target else None,
                 {"task": task, "decimal_commas": cells.found_decimal_commas},
@@ -116,35 +139,35 @@ class TableSource(FittedSource):
             if task == "tagging":
                 _check_tags(rows, kept, bool(keys), cells.place)
             elif task == "regression" and rows.target is not None:
-                _warn_of_totals(rows.target, kept, cells.place)
+                warnings.of_totals(rows.target, kept, cells.place)
             return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
 
     def _infer_task(self, cells: Cells) -> str:
-        name = self._roles["target"]
+        name = self.roles["target"]
         if cells.holds_lists(name):
             log.info("Inferred task=tagging for the target %r, as it holds lists.", name)
             return "tagging"
         return infer_task(name, cells.distinct_numbers(name))
 
-    def _inputs(self, cells: Cells, numbers: dict[str, Column]) -> dict[str, list[Column]]:
+    def _inputs(self, cells: Cells, numbers: dict[str, RawColumn]) -> dict[str, list[RawColumn]]:
         fields = {
-            "numeric": [numbers[name] for name in self._roles["numeric"]],
-            "categorical": [cells.categories(name) for name in self._roles["categorical"]],
+            "numeric": [numbers[name] for name in self.roles["numeric"]],
+            "categorical": [cells.categories(name) for name in self.roles["categorical"]],
             "target": [],
         }
         for role, read in (("text", cells.text), ("tokens", cells.tokens), ("number_lists", cells.number_lists)):
-            for name in self._roles[role]:
+            for name in self.roles[role]:
                 field = name
                 while field in fields:
                     field = f"{role}_{field}"
                 fields[field] = [read(name)]
         return {field: columns for field, columns in fields.items() if columns}
 
-    def _target(self, cells: Cells, numbers: dict[str, Column], task: str) -> Column:
-        name = self._roles["target"]
+    def _target(self, cells: Cells, numbers: dict[str, RawColumn], task: str) -> RawColumn:
+        name = self.roles["target"]
         if task == "regression":
             return numbers[name]
-        if task == "tagging" and (not self._roles["group_by"] or cells.holds_lists(name)):
+        if task == "tagging" and (not self.roles["group_by"] or cells.holds_lists(name)):
             return cells.tokens(name)
         return cells.categories(name)
 
@@ -152,7 +175,7 @@ class TableSource(FittedSource):
 def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, list[str]]) -> dict[str, Any]:
     name = one_name("target", defaults.get("target") if target is None else target)
     if name is None:
-        raise ValueError("A table needs a target. Set target to the name of the column to predict.")
+        raise OptionError("A table needs a target. Set target to the name of the column to predict.", "target")
     roles = {
         role: [other for other in defaults.get(role, []) if other != name] if value is None else names(role, value)
         for role, value in given.items()
@@ -164,33 +187,22 @@ def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, lis
     return {**roles, "target": name}
 
 
-def _usable_rows(path: Path, rows: Rows, keys: Sequence[Column]) -> np.ndarray:
+def _usable_rows(path: Path, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
     empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
     lacking = {}
     if rows.target is not None:
         reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
         lacking[reason] = rows.target.missing()
-    elif empty.any() and not keys:
-        log.warning("%d of %d rows of %s have no input, but get a prediction.", empty.sum(), len(rows), path.name)
+    elif not keys:
+        warnings.of_rows_without_input(path.name, empty)
     lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
     # Tags must line up with the file's rows, so there an empty step stays.
-    if keys and rows.layout["task"] != "tagging":
+    if keys and rows.settled["task"] != "tagging":
         lacking["they have no input to add to their sequence"] = empty
     return kept_rows(path, len(rows), lacking)
 
 
-def _warn_of_totals(target: Column, kept: np.ndarray, place: Callable[[int], str]) -> None:
-    """A spreadsheet's row of totals, below or above the data, passes for a row with a huge target."""
-    values = target.values[kept]
-    for end in (-1, 0):
-        if np.count_nonzero(values) > 3 and values[end] and np.isclose(2 * values[end], values.sum(), 1e-4, 0):
-            log.warning(
-                "The target %r in %s is the sum of all the others. If that is a row of totals, remove it.",
-                *(target.name, place(int(kept[end]))),
-            )
-
-
-def _check_tags(rows: Rows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
+def _check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
     """Refuse rows whose sequences and tags do not line up, item by item."""
     columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
     if not columns:
