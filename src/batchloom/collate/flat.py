@@ -15,8 +15,8 @@ from batchloom.collate.parts import Part, mapped
 from batchloom.collate.sequences import SequenceCollate
 from batchloom.columns import tree
 from batchloom.columns.arrays import upload
+from batchloom.columns.column import Column
 from batchloom.columns.gather import gather_flat, gather_lengths
-from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import concatenate
 
 
@@ -41,7 +41,7 @@ class EndToEnd(SequenceCollate):
     def join_field(self, field: Field) -> Part:
         return Part(self.arrange(*concatenate(field.items, field.where)))
 
-    def read_column(self, column: Ragged, path: tree.Path) -> Part:
+    def read_column(self, column: Column, path: tree.Path) -> Part:
         return Part(mapped(self.arrange, partial(gather_flat, column), partial(gather_lengths, column)))
 
 

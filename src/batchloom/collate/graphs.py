@@ -15,10 +15,8 @@ from batchloom.collate.options import field_name
 from batchloom.collate.parts import Part, mapped
 from batchloom.columns import tree
 from batchloom.columns.arrays import host_view, own_tensor, upload
-from batchloom.columns.gather import gather_lengths
-from batchloom.columns.ragged import Ragged
-
-_CHECK_BLOCK = 1 << 16
+from batchloom.columns.gather import gather_lengths, row_blocks
+from batchloom.columns.rows import ragged_columns
 
 
 class Graphs(EndToEnd):
@@ -98,16 +96,15 @@ class Graphs(EndToEnd):
         return Part(self._finish(batch, node_counts, edge_counts))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
-        columns = data if isinstance(data, Mapping) else {}
-        lengths = {key: column.lengths.numpy() for key, column in columns.items() if isinstance(column, Ragged)}
+        columns = {place[0]: column for place, column in ragged_columns(data).items() if len(place) == 1}
+        lengths = {key: column.row_lengths() for key, column in columns.items()}
         node_field = self._node_field(data, list(lengths))
         self._refuse_edge_field(node_field, lengths)
-        nodes, edges = data[node_field], data[self.edge_index]
-        node_counts = nodes.lengths.numpy()
-        for first in range(0, len(edges), _CHECK_BLOCK):
-            block = edges[first : first + _CHECK_BLOCK]
-            values = own_tensor(block.values)
-            self._check_edges(values, node_counts[first : first + _CHECK_BLOCK], block.lengths.numpy(), first)
+        nodes, edges, first = columns[node_field], columns[self.edge_index], 0
+        for values, edge_counts in row_blocks(edges):
+            node_counts = lengths[node_field][first : first + len(edge_counts)]
+            self._check_edges(own_tensor(values), node_counts, edge_counts, first)
+            first += len(edge_counts)
         read = super().from_columns(data, path).value
         return Part(mapped(self._finish, read, partial(gather_lengths, nodes), partial(gather_lengths, edges)))
 

@@ -16,10 +16,10 @@ from batchloom.collate.options import check_val, field_name, fill_value
 from batchloom.collate.parts import Part, mapped
 from batchloom.collate.sequences import Derived, SequenceCollate, sibling_readers, siblings_of
 from batchloom.columns import tree
-from batchloom.columns.arrays import device_of, dtype_of, host_view, upload
+from batchloom.columns.arrays import host_view, send, upload
+from batchloom.columns.column import Column
 from batchloom.columns.gather import gather_flat, gather_lengths
 from batchloom.columns.padding import pad_rows
-from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
 from batchloom.sampling.strategies import size
@@ -84,12 +84,12 @@ class Pack(SequenceCollate):
         batch = self._packed(length, fill_value(self.val, values.dtype, field.where), values, lengths)
         return Part(batch, siblings_of(lengths, self._derived(length, values.device)))
 
-    def read_column(self, column: Ragged, path: tree.Path) -> Part:
+    def read_column(self, column: Column, path: tree.Path) -> Part:
         where = tree.name(path)
-        length = self._check(column.lengths.numpy(), where)
-        pack = partial(self._packed, length, fill_value(self.val, dtype_of(column.values), where))
+        length = self._check(column.row_lengths(), where)
+        pack = partial(self._packed, length, fill_value(self.val, column.dtype, where))
         read = mapped(pack, partial(gather_flat, column), partial(gather_lengths, column))
-        return Part(read, sibling_readers(column, self._derived(length, device_of(column.values))))
+        return Part(read, sibling_readers(column, self._derived(length, column.device)))
 
     def _packed(self, length: int, fill: Tensor, values: Tensor, lengths: np.ndarray) -> Tensor:
         starts, cuts = _places(lengths, length)
@@ -103,7 +103,7 @@ class Pack(SequenceCollate):
         index = np.full(packs * length, len(values))
         index[positions(starts, lengths)] = np.arange(len(values))
         index[blanked] = len(values)
-        values = torch.cat([values, fill.to(device, non_blocking=device.type == "cuda").expand(1, *features)])
+        values = torch.cat([values, send(fill, device).expand(1, *features)])
         return values.index_select(0, upload(index, device)).view(packs, length, *features)
 
     def _derived(self, length: int, device: torch.device) -> list[Derived]:

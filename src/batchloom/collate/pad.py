@@ -14,12 +14,12 @@ from batchloom.collate.fields import Field
 from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_dtype
 from batchloom.collate.padded_samples import pad_arrays, pad_vectors
 from batchloom.collate.parts import Part, Reader, join_readers, mapped, share
-from batchloom.collate.sequences import Derived, SequenceCollate, sibling_readers, siblings_of
+from batchloom.collate.sequences import Derived, SequenceCollate, converting, sibling_readers, siblings_of
 from batchloom.columns import tree
-from batchloom.columns.arrays import blocks, cast, device_of, dtype_of, own_tensor, upload, zero
+from batchloom.columns.arrays import cast, upload, zero
+from batchloom.columns.column import Column, as_column
 from batchloom.columns.gather import gather_dense, gather_lengths
 from batchloom.columns.padding import Padding, gather_padded
-from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import stack
 
@@ -119,8 +119,9 @@ class Pad(SequenceCollate):
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
         dense = not ragged_columns(data)
-        if isinstance(data, Tensor | np.ndarray) and not self.replace(dtype=None).alters_equal_lengths():
-            part = Part(self._converting(partial(gather_dense, data), data, path))
+        if dense and tree.fields(data) is None and not self.replace(dtype=None).alters_equal_lengths():
+            column = as_column(data)
+            part = Part(converting(partial(gather_dense, column), column, self.dtype, path))
         elif dense and not self.alters_equal_lengths():
             part = tree.fold(data, lambda column, path: Part(partial(gather_dense, column)), join_readers, path)
         else:
@@ -130,26 +131,16 @@ class Pad(SequenceCollate):
         siblings = (sibling._replace(value=mapped(share, sibling.value)) for sibling in part.siblings)
         return Part(mapped(share, part.value), tuple(siblings))
 
-    def _converting(self, read: Reader, values: Any, path: tree.Path) -> Reader:
-        """Check once that `dtype` holds all the values, so that no batch has to ask."""
-        dtype = self.dtype
-        if dtype is None or dtype == dtype_of(values):
-            return read
-        for block in blocks(values):
-            cast(own_tensor(block), dtype, tree.name(path))
-        return mapped(lambda batch: batch.to(dtype), read)
-
-    def read_column(self, column: Ragged, path: tree.Path) -> Part:
-        dtype, device = dtype_of(column.values), device_of(column.values)
-        fill = fill_value(self.val, self.dtype or dtype, tree.name(path))
+    def read_column(self, column: Column, path: tree.Path) -> Part:
+        fill = fill_value(self.val, self.dtype or column.dtype, tree.name(path))
         padding, lengths = self._padding, partial(gather_lengths, column)
         read: Reader
-        if fill.dtype == dtype:
+        if fill.dtype == column.dtype:
             read = partial(gather_padded, column, padding=padding, fill=fill)
         else:  # only the new dtype may be able to hold the pad value
-            read = partial(gather_padded, column, padding=padding, fill=zero(dtype))
-            read = mapped(partial(_refill, padding, fill), self._converting(read, column.values, path), lengths)
-        return Part(read, sibling_readers(column, self._derived(device)))
+            read = partial(gather_padded, column, padding=padding, fill=zero(column.dtype))
+            read = mapped(partial(_refill, padding, fill), converting(read, column, self.dtype, path), lengths)
+        return Part(read, sibling_readers(column, self._derived(column.device)))
 
 
 def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) -> Tensor:

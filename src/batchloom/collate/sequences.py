@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from batchloom._options import describe
 from batchloom.collate.base import BuiltIn
 from batchloom.collate.fields import Field, is_value, split_fields
-from batchloom.collate.parts import Part, Sibling, join_readers, join_values, mapped
+from batchloom.collate.parts import Part, Reader, Sibling, join_readers, join_values, mapped
 from batchloom.columns import tree
-from batchloom.columns.gather import gather_dense, gather_lengths
-from batchloom.columns.ragged import Ragged
+from batchloom.columns.column import Column, as_column, as_sequences
+from batchloom.columns.gather import check_cast, gather_dense, gather_lengths
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import stack
 
@@ -27,7 +27,7 @@ class SequenceCollate(BuiltIn):
         """Collate one field of sequences."""
 
     @abstractmethod
-    def read_column(self, column: Ragged, path: tree.Path) -> Part:
+    def read_column(self, column: Column, path: tree.Path) -> Part:
         """Check one ragged column, and return its reader."""
 
     @property
@@ -74,16 +74,16 @@ class SequenceCollate(BuiltIn):
         return Part(_plain(field))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
-        if isinstance(data, Tensor | np.ndarray) and data.ndim > 1:  # named for this collate, so its rows are sequences
-            rows, length, *features = data.shape
-            data = Ragged(data.reshape(rows * length, *features), np.arange(rows + 1) * length)
+        if tree.fields(data) is None:  # one column, named for this collate, so even dense rows are sequences
+            data = as_sequences(as_column(data, tree.name(path)))
         if not ragged_columns(data):
             raise ValueError(self._nothing_to_do(tree.name(path)))
 
-        def leaf(column: Any, path: tree.Path) -> Part:
-            return self.read_column(column, path) if isinstance(column, Ragged) else Part(partial(gather_dense, column))
+        def read_leaf(leaf: Any, path: tree.Path) -> Part:
+            column = as_column(leaf)
+            return self.read_column(column, path) if column.ragged else Part(partial(gather_dense, column))
 
-        return tree.fold(data, leaf, join_readers, path)
+        return tree.fold(data, read_leaf, join_readers, path)
 
     def _nothing_to_do(self, where: str) -> str:
         return f"{describe(self)} is for sequences, but {where} has none. Leave it out, or give a Ragged column."
@@ -101,6 +101,14 @@ def _plain(field: Field) -> Any:
     return None
 
 
+def converting(read: Reader, column: Column, dtype: torch.dtype | None, path: tree.Path) -> Reader:
+    """Convert a column's batches. Check once that `dtype` holds all its values, so that no batch has to ask."""
+    if dtype is None or dtype == column.dtype:
+        return read
+    check_cast(column, dtype, tree.name(path))
+    return mapped(lambda batch: batch.to(dtype), read)
+
+
 class Derived(NamedTuple):
     """A field to add, which follows from the lengths of a batch's rows."""
 
@@ -113,10 +121,10 @@ def siblings_of(lengths: np.ndarray, derived: Iterable[Derived]) -> tuple[Siblin
     return tuple(Sibling(name, make(lengths), lengths, options) for name, make, options in derived if name is not None)
 
 
-def sibling_readers(column: Ragged, derived: Iterable[Derived]) -> tuple[Sibling, ...]:
-    read_lengths, offsets = partial(gather_lengths, column), column.offsets.numpy()
+def sibling_readers(column: Column, derived: Iterable[Derived]) -> tuple[Sibling, ...]:
+    read_lengths = partial(gather_lengths, column)
     return tuple(
-        Sibling(name, mapped(make, read_lengths), offsets, options)
+        Sibling(name, mapped(make, read_lengths), column.row_lengths(), options)
         for name, make, options in derived
         if name is not None
     )

@@ -13,8 +13,8 @@ from batchloom.collate.parts import Part, join_readers, mapped, share
 from batchloom.columns import tree
 from batchloom.columns.arrays import own_tensor
 from batchloom.columns.batches import gather_column
+from batchloom.columns.column import Column, as_column
 from batchloom.columns.gather import Selection, gather_lengths
-from batchloom.columns.ragged import Ragged
 from batchloom.columns.samples import as_tensor, stack
 
 
@@ -40,12 +40,15 @@ class Stack(BuiltIn):
         return Part(share(batch) if self.use_shared_mem else batch)
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
-        read = tree.fold(data, lambda column, path: Part(partial(_stacked, column, path)), join_readers, path).value
+        def read_leaf(leaf: Any, path: tree.Path) -> Part:
+            return Part(partial(_stacked, as_column(leaf, tree.name(path)), path))
+
+        read = tree.fold(data, read_leaf, join_readers, path).value
         return Part(mapped(share, read) if self.use_shared_mem else read)
 
 
-def _stacked(column: Any, path: tree.Path, selection: Selection) -> Iterator[Tensor]:
-    for lengths in gather_lengths(column, selection) if isinstance(column, Ragged) else ():
+def _stacked(column: Column, path: tree.Path, selection: Selection) -> Iterator[Tensor]:
+    for lengths in gather_lengths(column, selection) if column.ragged else ():
         if lengths.min() != lengths.max():
             raise ValueError(
                 f"Stack cannot join rows of {tree.name(path)} with the lengths {lengths.min()} and {lengths.max()}. "
