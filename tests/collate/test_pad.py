@@ -107,6 +107,16 @@ def test_a_wider_dtype_keeps_every_digit(dtype):
     assert Pad(0.3, dtype)([[0.1, 2**40 + 1], [0.2]]).tolist() == [[0.1, 2**40 + 1], [0.2, 0.3]]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrap", [lambda stamp: stamp, lambda stamp: [stamp, 0.5]], ids=["number", "list"])
+def test_whole_floats_that_float32_would_merge_bring_a_warning(wrap):
+    stamps = [wrap(1.7e9 + second) for second in range(3)]
+    with pytest.warns(UserWarning, match=r"data\['time'\].*float64"):
+        Pad()([{"time": stamp} for stamp in stamps])
+    assert Group(time=Pad(dtype="float64"))([{"time": stamp} for stamp in stamps])["time"].tolist() == stamps
+    assert Pad()([wrap(number) for number in (-1e9, 1e30, 2**30 + 0.5, float("inf"))]).dtype == torch.float32
+
+
 def test_only_the_new_dtype_need_hold_the_pad_value():
     rows, pad = [tensor([255, 1]).byte(), tensor([2]).byte()], Pad(-100, torch.int64)
     [batch] = TensorLoader(Ragged.from_sequences(rows), StandardBatches(2), collate=pad)

@@ -19,7 +19,9 @@ def extremes(dtype):
 def test_a_cast_that_needs_no_scan_keeps_the_extremes(source):
     for target in ALL:
         if always_holds(target, source):
-            assert cast(extremes(source), target, "x").dtype == target
+            given, converted = extremes(source).tolist(), cast(extremes(source), target, "x").tolist()
+            may_round = source.is_floating_point or source.is_complex
+            assert converted == (pytest.approx(given, rel=0.01) if may_round else given)
 
 
 def test_the_usual_widenings_need_no_scan():

@@ -95,10 +95,11 @@ class Pad(SequenceCollate):
     def join_other(self, field: Field, *, alone: bool = False) -> Part:
         if field.is_array:  # its first axis is fixed, but another may vary
             return Pad(self.val).join_field(field)
-        part = super().join_other(field, alone=alone and bool(self.mask or self.lengths or self.max_length))
-        if alone and self.dtype is not None and isinstance(part.value, Tensor):
+        needs_sequences = alone and bool(self.mask or self.lengths or self.max_length)
+        holds_numbers = not field.is_text and field.items[0] is not None
+        if alone and not needs_sequences and holds_numbers and self.dtype is not None:
             return Part(cast(stack(field.items, field.where, self.dtype), self.dtype, field.where))
-        return part
+        return super().join_other(field, alone=needs_sequences)
 
     def join_field(self, field: Field) -> Part:
         return self._padded(field, vectors=field.rank == 1)

@@ -169,6 +169,8 @@ def cast(tensor: Tensor, dtype: torch.dtype, where: str) -> Tensor:
     """Convert to `dtype`. Floats may round to a narrower float; any other change of a value is refused."""
     if tensor.dtype == dtype:
         return tensor
+    if always_holds(dtype, tensor.dtype):
+        return tensor.to(dtype)
     if tensor.is_complex() and not dtype.is_complex:
         raise ValueError(f"{where} is complex, which {dtype} cannot hold. Use a complex dtype.")
     converted = tensor.to(dtype)

@@ -1,6 +1,7 @@
 """From one value per sample (a number, a list, an array or a tensor) to one tensor, with no value changed."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -47,7 +48,16 @@ def from_numbers(numbers: Any, where: str, target: torch.dtype | None = None) ->
             float(number), dtype=dtype, device="cpu"
         ).item() != int(number):
             raise ValueError(f"{where} holds {number} among numbers that need {dtype}, which cannot hold it.")
-    return cast(tensor, dtype, where)
+    converted = cast(tensor, dtype, where)
+    # Beyond 2**53 every Python float is whole, so that says nothing of what it stands for.
+    whole = (np.abs(array) < 2**53) & (array == np.floor(array))
+    if (converted.double().numpy()[whole] != array[whole]).any():
+        warnings.warn(
+            f"{where} holds whole floats, such as timestamps, which {dtype} rounds to other values. Give them as "
+            "integers or as numpy's float64, or collate this field with Pad(dtype='float64') in a Group.",
+            stacklevel=2,
+        )
+    return converted
 
 
 def _no_number(value: Any, where: str) -> TypeError:
