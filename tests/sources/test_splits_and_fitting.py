@@ -153,3 +153,34 @@ def test_classes_are_given_for_classification_only(uncut):
     assert uncut(TRAIN, **ROLES).classes().tolist() == [0, 1]
     with pytest.raises(ValueError, match="but the task is regression"):
         uncut(TRAIN, text="note", target="size", task="regression").classes()
+
+
+@pytest.mark.parametrize(
+    ("spell", "by"),
+    [
+        (lambda month: f"{month - 7},", "when"),
+        (lambda month: f"{2000 + month // 12}/{month % 12 + 1}/3,", "when"),
+        (lambda month: f"{2000 + month // 12}-{month % 12 + 1:02},", "when"),
+        (lambda month: f"2000-01-01T23:00{11 - month:+03}:00,", "when"),
+        (lambda month: f"{2000 + month // 12},{month % 12 + 1}", ["when", "month"]),
+    ],
+)
+def test_a_split_by_time_holds_out_the_latest_rows(uncut, spell, by):
+    months = np.random.default_rng(0).permutation(40) // 2
+    text = "when,month,x,kind\n" + "".join(f"{spell(month)},1,{month}.5\n" for month in months)
+    source = uncut(text, numeric="x", split="time", split_by=by, val_fraction=0.2, test_fraction=0.11)
+    scale, mean = source.schema().target_scale, source.schema().target_mean
+    found = {split: sorted((part["target"] * scale + mean).int().tolist()) for split, part in source.splits().items()}
+    assert found["test"] == [18, 18, 19, 19] and found["val"] == [14, 14, 15, 15, 16, 16, 17, 17]
+
+
+@pytest.mark.parametrize("odd", ["01/02/2024", "", "NA", "7"])
+def test_a_time_that_cannot_be_placed_is_refused(uncut, odd):
+    text = f"when,x,kind\n2024-01-01,1,a\n2024-01-02,1,b\n{odd},1,a\n"
+    with pytest.raises(ValueError, match=f"cannot place the value '{odd}' of 'when'"):
+        uncut(text, numeric="x", split="time", split_by="when", test_fraction=0.3).splits()
+
+
+def test_a_copy_of_the_training_file_as_test_file_warns(uncut, write, caplog):
+    uncut(TRAIN, **ROLES, val_path=write(LATER, "later.csv"), test_path=write(TRAIN, "copy.csv")).splits()
+    assert "test_path holds the same data as path" in caplog.text and "val_path" not in caplog.text

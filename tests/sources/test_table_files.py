@@ -37,6 +37,8 @@ def clean(result, tmp_path_factory):
 
 SAVED = {
     "semicolons.csv": CLEAN.replace(",", ";"),
+    "plants.data": CLEAN,
+    "Plants": CLEAN.replace(",", ";"),
     "bars.txt": CLEAN.replace(",", "|"),
     "tabs.tsv": CLEAN.replace(",", "\t"),
     "tabs.csv": CLEAN.replace(",", "\t"),
@@ -144,7 +146,8 @@ REFUSED = {
     "stray-word.json": (json.dumps([*RECORDS, {"size": "big"}]), "'big' in record 13 "),
     "unknown-column.csv": (CLEAN.replace("size", "sizes"), r"\['sizes', 'shade', 'kind'\]\. Did you mean 'sizes'"),
     "unknown-column.jsonl": ('{"width": 1, "kind": "a"}', r"no column 'size'. Its columns are \['kind', 'width'\]"),
-    "no-header.csv": (BODY, "no column 'size'"),
+    "no-header.csv": (BODY, "no column 'size'.*header=false"),
+    "aligned.txt": (CLEAN.replace(" ", "_").replace(",", "   "), "aligned with spaces. Set format=spaces"),
     "two-of-a-name.csv": ("size,shade,kind,size\n1,a,b,2\n", "Columns 1 and 4 .* named 'size'"),
     "header-twice.csv": (CLEAN + CLEAN, "header .* repeated in line 14"),
     "short-row.csv": (CLEAN + "1,red\n", "Line 14 has 2 cell"),

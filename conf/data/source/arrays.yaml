@@ -9,7 +9,7 @@ task: null  # classification or regression; null: told from the target
 
 val_path: null
 test_path: null
-split: random  # or stratified, or group with split_by
+split: random  # or stratified, or with split_by: group or time
 split_by: null
 val_fraction: 0.1
 test_fraction: 0.1

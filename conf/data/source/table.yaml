@@ -14,7 +14,7 @@ task: null  # classification, regression or tagging; null: told from the target
 
 val_path: null
 test_path: null
-split: random  # or stratified, or group with split_by
+split: random  # or stratified, or with split_by: group or time
 split_by: null
 val_fraction: 0.1
 test_fraction: 0.1
@@ -25,3 +25,5 @@ missing: null  # spellings of a missing value; null: NA, NaN, null and the like
 decimal_comma: null
 quoted: null
 encoding: utf-8
+header: true  # for a file without one: false numbers the columns from 0, and a list names them
+format: null  # csv, tsv, spaces, jsonl, json or parquet; null: by the file's ending

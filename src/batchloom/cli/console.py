@@ -40,6 +40,8 @@ _SPELLINGS = {
     "target": "data.source.target=COLUMN",
     "encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
     "decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
+    "header": "data.source.header=false or 'data.source.header=[NAME,NAME]'; to evaluate or predict, --header",
+    "format": "data.source.format=spaces or, to evaluate or predict, --format spaces",
     "quoted": "data.source.quoted=false or, to evaluate or predict, --quoted false",
 }
 _LEVELS = {"batchloom": logging.INFO, "lightning.pytorch": logging.WARNING, "lightning.fabric": logging.WARNING}

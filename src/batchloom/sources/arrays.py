@@ -1,7 +1,7 @@
 """A .npz, .npy or .pt file as a source."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,14 @@ class ArraySource(FittedSource):
         rows = RawRows({field: columns for field, columns in inputs.items() if columns}, target, settled, split_by)
         if target is None:
             return rows
-        return rows.take(kept_rows(path, len(rows), {f"they have no target {target.name!r}": target.missing()}))
+        return rows.take(kept_rows(path.name, len(rows), {f"they have no target {target.name!r}": target.missing()}))
+
+    def read_values(self, path: Path | None, names: Sequence[str]) -> dict[str, list[Any]]:
+        file = _File(self.file_or_main(path), self.settled(), "predict")
+        arrays = {name: file.array(name, single=True) for name in names}
+        return {
+            name: (array.astype(str) if array.dtype.kind == "S" else array).tolist() for name, array in arrays.items()
+        }
 
     def _settle(self, file: "_File") -> dict[str, Any]:
         """Return the task and the roles, with those that the user left open read off the training file."""
@@ -194,4 +201,4 @@ class _File:
         words = np.char.decode(distinct, "utf-8") if distinct.dtype.kind == "S" else distinct.astype(str)
         if distinct.dtype.kind == "f":
             words[np.isnan(distinct)] = ""
-        return united(RawColumn(name, values, words.tolist()), self.path)
+        return united(RawColumn(name, values, words.tolist()), self.path.name)

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -58,15 +58,31 @@ class Source(ABC):
         """Use stored preprocessing from now on, instead of fitting it."""
 
     def for_file(self, path: str | PathLike[str] | None, split: str) -> "Source":
-        """Return a source with this one's preprocessing, whose only split ("test" or "predict") is the whole of `path`.
+        """Return a source with this one's preprocessing, whose `split` ("test" or "predict") is the whole of `path`.
 
         None stands for this source's main file. "predict" has no target, and one row per input row or group, in order.
         """
-        raise ValueError(f"{type(self).__name__} cannot read another file. Use its own splits, or define for_file.")
+        if path is None and split in self.splits():
+            return self
+        raise ValueError(
+            f"{type(self).__name__} cannot read another file. Give it a {split} split, or define for_file."
+        )
 
     def row_names(self) -> dict[str, list[str]]:
         """Return, by column, the values that name each row of "predict". Empty where rows are known by position."""
         return {}
+
+    def input_values(self, names: Sequence[str]) -> dict[str, list[Any]]:
+        """Return these columns of "predict" before any preprocessing, to carry them along with the predictions."""
+        columns = self.splits()["predict"]
+        if unknown := [name for name in names if name not in columns]:
+            raise ValueError(f"There is no column {unknown[0]!r} to keep. The columns are {list(columns)}.")
+        rows = Rows({name: columns[name] for name in names})
+        return {name: [_plain(rows[at][name]) for at in range(len(rows))] for name in names}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def hash_splits(splits: Mapping[str, Any]) -> str:

@@ -1,12 +1,24 @@
-"""Paths that a user gives, and the hash of what they hold."""
+"""Paths and frames that a user gives, and the hash of what they hold."""
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A pandas, polars or Arrow table in the place of a file. Messages call it by `name`."""
+
+    table: Any
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def as_path(option: str, value: Any) -> Path:

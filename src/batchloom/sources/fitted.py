@@ -1,5 +1,7 @@
 """What the table and array sources share: read, split, fit on the training rows, then encode every split."""
 
+import filecmp
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
@@ -7,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from batchloom.sources import preprocessing
-from batchloom.sources.files import AnyPath, as_path, existing_file, hash_files
+from batchloom.sources.files import Frame, existing_file, hash_files
 from batchloom.sources.options import STATE_VERSION, Names, check_state
 from batchloom.sources.raw import RawRows
 from batchloom.sources.schema import Schema
 from batchloom.sources.splitting import Splitter
 from batchloom.sources.whole_file import FileSource, Whole
 
+log = logging.getLogger(__name__)
+
 
 class FittedSource(FileSource):
     def __init__(
         self,
-        paths: Mapping[str, AnyPath | None],
+        paths: Mapping[str, Any],
         roles: dict[str, Any],
         task: str | None,
         *,
@@ -28,8 +32,8 @@ class FittedSource(FileSource):
         split_seed: int,
         min_count: int = 1,
     ) -> None:
-        self._paths = {"train": as_path("path", paths["train"])}
-        self._paths |= {name: as_path(f"{name}_path", paths[name]) for name in fractions if paths[name] is not None}
+        self._paths = {"train": self.locate("path", paths["train"])}
+        self._paths |= {name: self.locate(f"{name}_path", paths[name]) for name in fractions if paths[name] is not None}
         for name, share in fractions.items():
             if name in self._paths and share not in (0, 0.1):  # the default cannot be told from a choice
                 raise ValueError(f"{name}_fraction has no effect beside {name}_path. Leave one of them out.")
@@ -40,12 +44,13 @@ class FittedSource(FileSource):
         self._splits: dict[str, Any] | None = None
 
     @abstractmethod
-    def read(self, path: Path, split: str, settled: Mapping[str, Any] | None) -> RawRows:
+    def read(self, path: Any, split: str, settled: Mapping[str, Any] | None) -> RawRows:
         """Read a file as the training file `settled` it, or else settle that. Only "train" needs `split_by`."""
 
     def splits(self) -> dict[str, Any]:
         if self._splits is None:
-            paths = {split: existing_file(path) for split, path in self._paths.items()}
+            paths = {split: _existing(path) for split, path in self._paths.items()}
+            _warn_of_shared_rows(paths)
             # What the training file settles is stored under the key "layout".
             stored = self._state["layout"] if self._state else None
             rows = self.read(paths.pop("train"), "train", stored)
@@ -69,7 +74,8 @@ class FittedSource(FileSource):
         return preprocessing.describe(self._fitted())
 
     def data_hash(self) -> str:
-        return hash_files(self._paths)
+        files = {split: path for split, path in self._paths.items() if isinstance(path, Path)}
+        return hash_files(files) if len(files) == len(self._paths) else super().data_hash()
 
     def state_dict(self) -> dict[str, Any]:
         return deepcopy(self._fitted())
@@ -79,9 +85,38 @@ class FittedSource(FileSource):
         if state != self._state:
             self._state, self._splits = deepcopy(dict(state)), None
 
-    def read_whole(self, path: Path | None, split: str) -> Whole:
-        rows = self.read(existing_file(path or self._paths["train"]), split, self._fitted()["layout"])
+    def file_or_main(self, path: Path | Frame | None) -> Any:
+        return _existing(path or self._paths["train"])
+
+    def settled(self) -> dict[str, Any]:
+        return self._fitted()["layout"]
+
+    def read_whole(self, path: Path | Frame | None, split: str) -> Whole:
+        rows = self.read(self.file_or_main(path), split, self.settled())
         return preprocessing.encode(rows, self._fitted(), split), rows.names
 
     def hash_whole(self, path: Path | None, split: str) -> str:
-        return hash_files({split: path or self._paths["train"]})
+        file = self.file_or_main(path)
+        return hash_files({split: file}) if isinstance(file, Path) else self.data_hash()
+
+
+def _existing(path: Path | Frame) -> Path | Frame:
+    return existing_file(path) if isinstance(path, Path) else path
+
+
+def _warn_of_shared_rows(paths: Mapping[str, Path | Frame]) -> None:
+    train = paths["train"]
+    for split, path in paths.items():
+        if split != "train" and _same(train, path):
+            log.warning(
+                "%s_path holds the same data as path, so the model is measured on rows that it trained on. Leave "
+                "%s_path out to cut that split from the file.",
+                split,
+                split,
+            )
+
+
+def _same(one: Path | Frame, other: Path | Frame) -> bool:
+    if isinstance(one, Path) and isinstance(other, Path):
+        return filecmp.cmp(one, other, shallow=False)
+    return isinstance(one, Frame) and isinstance(other, Frame) and one.table is other.table

@@ -3,14 +3,13 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from batchloom.sources.spelling import loosely
 
 MAX_LISTED = 100
 
 
-def find_columns(path: Path, wanted: Sequence[str], header: Sequence[str]) -> list[int]:
+def find_columns(path: object, wanted: Sequence[str], header: Sequence[str]) -> list[int]:
     """Return the position of each wanted column. An exact match beats one in another letter case or spacing."""
     exact, loose = [name.strip() for name in header], [loosely(name) for name in header]
     alike = defaultdict(list)

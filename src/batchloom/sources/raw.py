@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ class RawRows:
     target: RawColumn | None
     settled: dict[str, Any]  # the task, and whatever else the training file settles for every later file
     split_by: list[RawColumn] = field(default_factory=list)
-    names: dict[str, list[str]] = field(default_factory=dict)
+    names: dict[str, list[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values()))[0])
@@ -70,16 +69,16 @@ class RawRows:
         )
 
 
-def kept_rows(path: Path, count: int, lacking: dict[str, np.ndarray]) -> np.ndarray:
+def kept_rows(file: str, count: int, lacking: dict[str, np.ndarray]) -> np.ndarray:
     """Return the rows that lack nothing, and report the others. `lacking` maps a reason to a mask of rows."""
     kept = np.ones(count, dtype=bool)
     for reason, mask in lacking.items():
         if dropped := int((mask & kept).sum()):
-            log.warning("Dropped %d of %d rows of %s: %s.", dropped, count, path.name, reason)
+            log.warning("Dropped %d of %d rows of %s: %s.", dropped, count, file, reason)
         kept &= ~mask
     if not kept.any():
         reasons = "; ".join(reason for reason, mask in lacking.items() if mask.any())
-        raise ValueError(f"No row of {path} is left: {reasons}. Check the column roles, or fill in the file.")
+        raise ValueError(f"No row of {file} is left: {reasons}. Check the column roles, or fill in the file.")
     return np.flatnonzero(kept)
 
 

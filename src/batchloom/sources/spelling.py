@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -34,20 +33,20 @@ def loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def united(column: RawColumn, path: Path) -> RawColumn:
+def united(column: RawColumn, file: str) -> RawColumn:
     """Give each value of a column of categories one spelling, and warn of values that look mistyped or rounded."""
     assert column.words is not None
     if pair := _lookalikes(column.words):
         log.warning(
             "The column %r of %s holds both %r and %r, which count as different values. If they are one, give them the "
             "same letter case, punctuation and way of writing a date.",
-            *(column.name, path.name, *pair),
+            *(column.name, file, *pair),
         )
     if rounded := next(filter(_ROUNDED_ID.fullmatch, column.words), None):
         log.warning(
             "The column %r of %s holds %r, which is how a spreadsheet rounds a long number, so different values may "
             "have become one. Save the column as text.",
-            *(column.name, path.name, rounded),
+            *(column.name, file, rounded),
         )
     first: dict[str, int] = {}
     numbers = [first.setdefault(canonical(word), number) for number, word in enumerate(column.words)]

@@ -6,13 +6,14 @@ from batchloom._checks import integer
 from batchloom._spans import positions
 from batchloom.sources.options import Names, choice, fraction, names
 from batchloom.sources.raw import RawRows, group_numbers
+from batchloom.sources.times import time_ranks
 
 
 class Splitter:
     """Holds the split options. `fractions` has an entry for each of "test" and "val" that is to be cut."""
 
     def __init__(self, method: str, by: Names, fractions: dict[str, float], seed: int) -> None:
-        self.method = choice("split", method, ("random", "stratified", "group"))
+        self.method = choice("split", method, ("random", "stratified", "group", "time"))
         self.by = names("split_by", by)
         self.seed = integer("split_seed", seed, minimum=0)
         checked = {split: fraction(f"{split}_fraction", value) for split, value in fractions.items()}
@@ -21,8 +22,12 @@ class Splitter:
             raise ValueError("val_fraction and test_fraction leave no row to train on. Keep their sum below 1.")
         if method == "group" and not self.by:
             raise ValueError("split=group needs split_by: the column whose values must not be shared between splits.")
+        if method == "time" and not self.by:
+            raise ValueError(
+                "split=time needs split_by: the column of dates or numbers that says which rows are latest."
+            )
         if method == "random" and self.by:
-            raise ValueError("split_by has no effect with split=random. Set split=group or split=stratified.")
+            raise ValueError("split_by has no effect with split=random. Set split to group, stratified or time.")
         if method != "random" and not self.fractions:
             raise ValueError(f"split={method} has no effect, as no split is cut from the training file. Leave it out.")
 
@@ -31,6 +36,8 @@ class Splitter:
             parts = self.cut(np.arange(len(rows)))
         elif self.method == "group":
             parts = self.cut(group_numbers(rows.split_by))
+        elif self.method == "time":
+            parts = self.cut(time_ranks(rows.split_by))
         else:
             parts = self.cut(np.arange(len(rows)), _strata(rows))
         return {split: rows.take(chosen) for split, chosen in parts.items()}
@@ -39,13 +46,14 @@ class Splitter:
         """Return each split's row numbers, in order. Rows that share a unit number stay together."""
         sizes = np.bincount(units)
         if len(sizes) <= len(self.fractions):
-            what = f"values of {self.by}" if self.method == "group" else "rows"
+            what = f"values of {self.by}" if self.method in ("group", "time") else "rows"
             raise ValueError(
                 f"There are too few {what} ({len(sizes)}) to make {len(self.fractions) + 1} splits. "
                 "Give more data, or set val_fraction=0 or test_fraction=0."
             )
         rng = np.random.default_rng(self.seed)
-        order = rng.permutation(len(sizes))
+        # The test rows come from the start of the order, and the training rows from its end.
+        order = np.arange(len(sizes))[::-1] if self.method == "time" else rng.permutation(len(sizes))
         if strata is not None:
             order = _interleave(order, strata, rng)
         part, start = np.zeros(len(sizes), dtype=np.int8), 0

@@ -1,13 +1,13 @@
 """One whole file, seen through the preprocessing of the source that a model was trained on."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
 
 from batchloom.sources.base import Source
-from batchloom.sources.files import AnyPath, as_path
+from batchloom.sources.files import AnyPath, Frame, as_path
 from batchloom.sources.options import choice
 from batchloom.sources.schema import Schema
 
@@ -18,19 +18,27 @@ class FileSource(Source):
     """A source that can read any file like its own. A path of None is its main file."""
 
     @abstractmethod
-    def read_whole(self, path: Path | None, split: str) -> Whole: ...
+    def read_whole(self, path: Any, split: str) -> Whole: ...
 
     @abstractmethod
-    def hash_whole(self, path: Path | None, split: str) -> str: ...
+    def hash_whole(self, path: Any, split: str) -> str: ...
+
+    def read_values(self, path: Any, names: Sequence[str]) -> dict[str, list[Any]] | None:
+        """Return columns of the file, one value for each row to predict. None if the split holds them unchanged."""
+        return None
+
+    def locate(self, option: str, value: Any) -> Path | Frame:
+        """Check what a user gave in the place of a file. The methods above get the result as their `path`."""
+        return as_path(option, value)
 
     def for_file(self, path: AnyPath | None, split: str) -> Source:
         split = choice("split", split, ("test", "predict"))
         # With a copy, state loaded into one of the two sources leaves the other alone.
-        return WholeFile(copy(self), None if path is None else as_path("path", path), split)
+        return WholeFile(copy(self), None if path is None else self.locate("path", path), split)
 
 
 class WholeFile(Source):
-    def __init__(self, source: FileSource, path: Path | None, split: str) -> None:
+    def __init__(self, source: FileSource, path: Path | Frame | None, split: str) -> None:
         self._source, self._path, self._split = source, path, split
         self._whole: Whole | None = None
 
@@ -49,10 +57,15 @@ class WholeFile(Source):
     def row_names(self) -> dict[str, list[str]]:
         return self._read()[1]
 
+    def input_values(self, names: Sequence[str]) -> dict[str, list[Any]]:
+        return self._source.read_values(self._path, names) or super().input_values(names)
+
     def schema(self) -> Schema:
         return self._source.schema()
 
     def data_hash(self) -> str:
+        if isinstance(self._path, Frame):
+            return super().data_hash()
         return self._source.hash_whole(self._path, self._split)
 
     def state_dict(self) -> dict[str, Any]:

@@ -59,7 +59,10 @@ class Cells:
         """With `keep_spelling`, as for names of groups, only an empty cell is missing."""
         cell = self._table.columns[name]
         self._warn_if_nested(name)
-        return united(self._words(name, cell if keep_spelling else self._unless_missing(cell)), self._table.path)
+        return united(self._words(name, cell if keep_spelling else self._unless_missing(cell)), self._table.path.name)
+
+    def verbatim(self, name: str) -> np.ndarray:
+        return self._fetch(self._table.columns[name])
 
     def text(self, name: str) -> RawColumn:
         cell = self._unless_missing(self._table.columns[name])

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from batchloom.sources.spelling import loosely
-from batchloom.sources.table.text import Text
+from batchloom.sources.table import warnings
+from batchloom.sources.table.text import Text, no_rows
 
 HEADER_SEARCH_ROWS = 100
 
@@ -43,6 +44,14 @@ class Dialect:
             if cells:
                 yield first, done, cells
 
+    def top(self) -> list[tuple[int, int, list[str]]]:
+        """Return the first records. A wrong separator can leave a quote open; the rows up to there still count."""
+        top = []
+        with suppress(csv.Error):
+            for record in islice(self.records(), HEADER_SEARCH_ROWS):
+                top.append(record)
+        return top
+
     def body(self) -> Iterator[str]:
         """Yield the lines below the header, with each row of bare separators brought to the header's width.
 
@@ -67,9 +76,9 @@ class Dialect:
             for first, last, cells in self.records(strict=True):  # noqa: B007
                 if len(cells) != width and any(map(str.strip, cells)):
                     return (
-                        f"Line {first} has {len(cells)} cell(s), but the table from line {self.skip} on has {width}: "
-                        f"{self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes around any "
-                        f"value that holds {self.separator!r}, such as a number with a decimal comma."
+                        f"Line {first} has {len(cells)} cell(s), but the table from line {self.skip or 1} on has "
+                        f"{width}: {self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes "
+                        f"around any value that holds {self.separator!r}, such as a number with a decimal comma."
                     )
         except csv.Error as error:
             if "field limit" in str(error):
@@ -81,16 +90,12 @@ class Dialect:
         return None
 
 
-def find_dialect(text: Text, wanted: Sequence[str], separators: str, quoted: bool) -> Dialect | None:
+def find_header(text: Text, wanted: Sequence[str], separators: str, quoted: bool) -> Dialect:
     """Take for the header the row that holds most of the wanted names; of several, the first of the widest."""
     names = {loosely(name) for name in wanted}
     best, best_score = None, (0, 0)
     for separator in separators:
-        top = []
-        # A wrong separator can leave a quote open; the rows up to there still count.
-        with suppress(csv.Error):
-            for record in islice(Dialect(text, separator, quoted).records(), HEADER_SEARCH_ROWS):
-                top.append(record)
+        top = Dialect(text, separator, quoted).top()
         usual = sorted(len(cells) for _, _, cells in top)[len(top) // 2] if top else 0
         for number, (_, last, cells) in enumerate(top):
             filled = sum(map(bool, cells))
@@ -98,14 +103,39 @@ def find_dialect(text: Text, wanted: Sequence[str], separators: str, quoted: boo
             width = len(cells) if 2 * filled >= len(cells) else filled
             score = (len(names.intersection(map(loosely, cells))), min(width, usual))
             if score > best_score:
-                header = _as_wide_as(cells, [row for _, _, row in top[number + 1 :] if any(row)])
+                header = as_wide_as(cells, [row for _, _, row in top[number + 1 :] if any(row)])
                 best, best_score = Dialect(text, separator, quoted, tuple(header), last), score
+    if best is None:
+        raise no_rows(text.path)
     return best
 
 
-def _as_wide_as(header: list[str], rows: list[list[str]]) -> list[str]:
+def find_separator(text: Text, separators: str, quoted: bool) -> Dialect:
+    """For a file without a header, take the separator that cuts most rows alike."""
+    alike = {}
+    for separator in separators:
+        rows = [cells for _, _, cells in Dialect(text, separator, quoted).top()]
+        width = usual_width(rows)
+        alike[separator] = sum(len(cells) == width for cells in rows) if width > 1 else 0
+    most = max(alike.values())
+    best = [separator for separator in separators if alike[separator] == most]
+    if most and len(best) > 1:
+        # Commas stand inside cells far more often than the others do, above all as decimal commas.
+        best.sort(key=lambda separator: separator == ",")
+        warnings.of_two_separators(text.path.name, *best[:2])
+    dialect = Dialect(text, best[0], quoted)
+    if not dialect.top():
+        raise no_rows(text.path)
+    return dialect
+
+
+def usual_width(rows: Sequence[list[str]]) -> int:
+    return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+
+
+def as_wide_as(header: list[str], rows: list[list[str]]) -> list[str]:
     """Allow for separators that end the header and not the rows, or the rows and not the header."""
-    width = Counter(map(len, rows or [header])).most_common(1)[0][0]
+    width = usual_width(rows or [header])
     if any(header[width:]) or any(any(row[len(header) :]) for row in rows if len(row) == width):
         return header
     return (header + [""] * width)[:width]

@@ -1,4 +1,4 @@
-"""Loading the wanted columns of any table file into DuckDB, as text, so that one parser serves every format."""
+"""Loading the wanted columns of any table into DuckDB, as text, so that one parser serves every format."""
 
 import glob
 import gzip
@@ -14,15 +14,16 @@ from tempfile import TemporaryDirectory
 import duckdb
 
 from batchloom._checks import OptionError
+from batchloom.sources.files import Frame
 from batchloom.sources.headers import find_columns
 from batchloom.sources.spelling import loosely
 from batchloom.sources.table import warnings
-from batchloom.sources.table.delimited import find_dialect
+from batchloom.sources.table.naming import Wanted, find_places
 from batchloom.sources.table.sql import Database, any_of, connect, fetch, first_row
-from batchloom.sources.table.text import Text, is_zipped
+from batchloom.sources.table.text import Text, is_zipped, no_rows
+from batchloom.sources.table.written import Written
 
-_SEPARATORS = {".csv": ",;\t|", ".txt": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}
-_JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "spaces": "\t"}
 
 MAX_CSV_ROW, MAX_JSON_RECORD = 2_000_000, 16_000_000  # bytes
 _SPACES = " \t\r\n\xa0\u200b\u3000\ufeff"
@@ -33,10 +34,11 @@ class Loaded:
     """A file in the table `cells` of `db`. Cells are trimmed text, never NULL; lists are written as JSON."""
 
     db: Database
-    path: Path
+    path: Path | Frame
     columns: dict[str, str]  # by the user's name; the SQL names are c0, c1, ..., so no name of theirs enters a query
     place: Callable[[int], str]  # where a row is, in the terms of the file
     separator: str | None = None
+    width: int | None = None  # of a delimited file: how many columns have a name
 
     def same_column(self, name: str, others: Sequence[str]) -> str | None:
         """Return the first of `others` that names the same column as `name`, in another letter case or spacing."""
@@ -44,38 +46,40 @@ class Loaded:
 
 
 @contextmanager
-def load(path: Path, wanted: Sequence[str], encoding: str, quoted: bool | None) -> Iterator[Loaded]:
-    zipped = is_zipped(path)
-    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
-    if suffix not in (*_SEPARATORS, *_JSON, *_PARQUET):
-        raise ValueError(
-            f"The name of {path} does not end in .csv, .tsv, .jsonl or .parquet, with or without .gz. Save the table "
-            "in one of these formats. For .npz, .npy and .pt files use the array source (data/source=arrays)."
-        )
+def load(path: Path | Frame, wanted: Wanted, written: Written) -> Iterator[Loaded]:
     with TemporaryDirectory(prefix="batchloom-") as folder, connect(folder) as db:
         plain = Path(folder, "table")
         try:
-            if suffix in _PARQUET:
-                loaded = _load_parquet(db, path, _unzip(path, plain) if zipped else path, wanted)
-            elif suffix in _JSON:
-                lines = suffix != ".json"
-                text = Text(path, encoding, MAX_JSON_RECORD if lines else None)
-                loaded = _load_json(db, path, _write(text.lines(), plain), wanted, lines)
-            else:
-                text = Text(path, encoding, MAX_CSV_ROW)
-                loaded = _load_delimited(db, text, plain, wanted, _SEPARATORS[suffix], quoted)
+            loaded = _load(db, path, plain, wanted, written)
+        except duckdb.OutOfMemoryException:
+            raise
         except (duckdb.Error, gzip.BadGzipFile, zlib.error, EOFError) as error:
             cause = str(error).replace(str(plain), path.name).splitlines()[0].strip(" .")
-            raise ValueError(
-                f"Cannot read {path}: {cause}. Check that the file is complete and is what its name says."
-            ) from None
+            fix = "Check that the file is complete and is what its name says, or set format."
+            if isinstance(path, Frame):
+                fix = "Give it only the columns that have a role, as numbers, strings, dates or lists."
+            raise ValueError(f"Cannot read {path}: {cause}. {fix}") from None
         if db.execute("SELECT count(*) FROM cells").fetchall() == [(0,)]:
-            raise _empty(path)
+            raise no_rows(path)
         yield loaded
 
 
-def _empty(path: Path) -> ValueError:
-    return ValueError(f"{path} has no data rows. Check that it was written completely.")
+def _load(db: Database, path: Path | Frame, plain: Path, wanted: Wanted, written: Written) -> Loaded:
+    """`plain` is the place for the one copy of a file that DuckDB cannot read as it is."""
+    if isinstance(path, Frame):
+        db.register("frame", path.table)
+        return _load_typed(db, path, "frame", {}, wanted.names)
+    format = written.format_of(path)
+    if format == "parquet":
+        rows = "read_parquet($file, hive_partitioning = false, binary_as_string = true)"
+        file = _unzip(path, plain) if is_zipped(path) else path
+        return _load_typed(db, path, rows, {"file": _literally(file)}, wanted.names)
+    if format in ("jsonl", "json"):
+        lines = format == "jsonl"
+        text = Text(path, written.encoding, MAX_JSON_RECORD if lines else None)
+        return _load_json(db, path, _write(text.lines(), plain), wanted.names, lines)
+    text = Text(path, written.encoding, MAX_CSV_ROW, aligned=format == "spaces")
+    return _load_delimited(db, text, plain, _SEPARATORS[format], wanted, written)
 
 
 def _unzip(path: Path, plain: Path) -> Path:
@@ -102,9 +106,7 @@ def _literally(path: Path) -> str:
     return glob.escape(str(path.absolute()))
 
 
-def _load_parquet(db: Database, path: Path, file: Path, wanted: Sequence[str]) -> Loaded:
-    rows = "read_parquet($file, hive_partitioning = false, binary_as_string = true)"
-    parameters = {"file": _literally(file)}
+def _load_typed(db: Database, path: Path | Frame, rows: str, parameters: dict, wanted: Sequence[str]) -> Loaded:
     header = db.execute(f"DESCRIBE SELECT * FROM {rows}", parameters).fetchall()
     found = find_columns(path, wanted, [column[0] for column in header])
     values = [_as_text(f"#{place + 1}", header[place][1]) for place in found]
@@ -133,11 +135,11 @@ def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], line
     if (row := first_row(db, "json IS NULL OR NOT starts_with(json, '{')", rows, file)) is not None:
         raise ValueError(
             f"In {path}, {place(row)} is not a valid JSON object. Write one whole object a line, such as "
-            '{"size": 1, "kind": "a"}. A file that holds one array of objects must be named .json.'
+            '{"size": 1, "kind": "a"}. A file that holds one array of objects must be named .json, or have format=json.'
         )
     header = sorted(fetch(db, "DISTINCT unnest(json_keys(json))", rows, file))
     if not header:
-        raise _empty(path)
+        raise no_rows(path)
     found = [header[position] for position in find_columns(path, wanted, header)]
     numbers, alike = {key: number for number, key in enumerate(found, 1)}, {loosely(key): key for key in found}
     instead = "json_exists(json, $other) AND NOT json_exists(json, $key)"
@@ -155,13 +157,9 @@ def _pointer(key: str) -> str:
     return "/" + key.replace("~", "~0").replace("/", "~1")
 
 
-def _load_delimited(
-    db: Database, text: Text, plain: Path, wanted: Sequence[str], separators: str, quoted: bool | None
-) -> Loaded:
-    path, dialect = text.path, find_dialect(text, wanted, separators, quoted is not False)
-    if dialect is None:
-        raise _empty(path)
-    found = find_columns(path, wanted, dialect.header)
+def _load_delimited(db: Database, text: Text, plain: Path, separators: str, wanted: Wanted, written: Written) -> Loaded:
+    path = text.path
+    dialect, found = find_places(text, separators, written, wanted)
     every = [f"f{place}" for place in range(len(dialect.header))]
     rows = f"""read_csv(
         $file, auto_detect = false, header = false, hive_partitioning = false, new_line = '\\n',
@@ -179,7 +177,7 @@ def _load_delimited(
     # Only in a file of one column does DuckDB take a blank line for a row.
     filled = f"{rows} WHERE f0 IS NOT NULL" if len(every) == 1 else rows
     try:
-        columns = _store(db, wanted, [every[place] for place in found], filled, parameters)
+        columns = _store(db, wanted.names, [every[place] for place in found], filled, parameters)
     except duckdb.InvalidInputException:
         if fault := dialect.fault():
             raise ValueError(f"Cannot read {path}. {fault}") from None
@@ -189,7 +187,7 @@ def _load_delimited(
         warnings.of_blank_lines(path.name, fetch(db, "f0 IS NOT NULL", rows, parameters))
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
-    if dialect.separator == "\t" and quoted is None:
+    if dialect.separator == "\t" and written.quoted is None:
         swallowed = any_of(f"contains({cell}, chr(10)) AND contains({cell}, chr(9))" for cell in every)
         if (row := first_row(db, swallowed, rows, parameters)) is not None:
             raise OptionError(
@@ -197,10 +195,10 @@ def _load_delimited(
                 "Set quoted=false if quotes are ordinary text in this file, or quoted=true if this is one cell.",
                 "quoted",
             )
-    if len(set(found)) > 1:
+    if len(set(found)) > 1 and written.header is not False:
         cells = [f"lower({cell})" for cell in dict.fromkeys(columns.values())]
         repeated = f"CASE WHEN {cells[0]} IN $names THEN list_sort([{', '.join(cells)}]) = $names END"
         names = sorted(dialect.header[place].strip().lower() for place in set(found))
         if (row := first_row(db, repeated, "cells", {"names": names})) is not None:
             raise ValueError(f"The header of {path} is repeated in {dialect.place(row)}. Remove that line.")
-    return Loaded(db, path, columns, dialect.place, dialect.separator)
+    return Loaded(db, path, columns, dialect.place, dialect.separator, sum(map(bool, dialect.header)))

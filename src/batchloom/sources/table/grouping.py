@@ -9,16 +9,32 @@ from batchloom._spans import offsets_of
 from batchloom.sources.raw import RawColumn, RawRows, group_numbers
 
 
+def group_values(name: str, values: np.ndarray, keys: list[RawColumn], place: Callable[[int], str]) -> np.ndarray:
+    """Return the one value that each group to predict has in a column."""
+    groups, firsts, named = _groups(keys)
+    if len(odd := np.flatnonzero((values != values[firsts[groups]]) & named[groups])):
+        raise ValueError(
+            f"The column {name!r} changes within a group, in {place(int(odd[0]))}, so it has no one value to keep "
+            "beside that group's prediction. Keep only columns that are constant in a group."
+        )
+    return values[firsts[named]]
+
+
+def _groups(keys: list[RawColumn]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each row's group, each group's first row, and which groups have a value for every key."""
+    groups = group_numbers(keys)
+    firsts = np.unique(groups, return_index=True)[1]
+    return groups, firsts, ~np.any([key.missing()[firsts] for key in keys], axis=0)
+
+
 def grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Callable[[int], str]) -> RawRows:
     """Return one row per group, in order of first appearance, made of its `kept` rows in file order.
 
     Rows with a target lose the groups of which nothing is kept. Rows for prediction keep them, as empty sequences.
     """
-    groups = group_numbers(keys)
+    groups, firsts, named = _groups(keys)
     order = kept[groups[kept].argsort(kind="stable")]
     sizes = np.bincount(groups[order], minlength=groups.max() + 1)
-    firsts = np.unique(groups, return_index=True)[1]
-    named = ~np.any([key.missing()[firsts] for key in keys], axis=0)
     sizes = sizes[named if rows.target is None else sizes > 0]
     offsets = offsets_of(sizes)
 

@@ -1,22 +1,23 @@
-"""A CSV, TSV, JSON Lines or Parquet file as a source."""
+"""A table file or a data frame as a source."""
 
-import codecs
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from batchloom._checks import OptionError, flag, integer
-from batchloom.sources.files import AnyPath
+from batchloom.sources.files import AnyPath, Frame
 from batchloom.sources.fitted import FittedSource
 from batchloom.sources.options import Names, choice, names, one_name, optional_task, target_as_input
 from batchloom.sources.raw import RawColumn, RawRows, kept_rows
 from batchloom.sources.table import warnings
 from batchloom.sources.table.cells import Cells
 from batchloom.sources.table.formats import load
-from batchloom.sources.table.grouping import grouped
+from batchloom.sources.table.grouping import group_values, grouped
+from batchloom.sources.table.naming import Wanted
+from batchloom.sources.table.written import Written
 from batchloom.sources.targets import infer_task
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,17 @@ _PORTAL_ROLES = {
 }
 
 
+@runtime_checkable
+class Table(Protocol):
+    """A pandas or polars DataFrame, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+
 class TableSource(FittedSource):
     """Reads a table by the roles of its columns, splits it, and fits preprocessing on the training rows.
 
@@ -42,7 +54,8 @@ class TableSource(FittedSource):
     Each role takes one name or a list. docs/own-data.md has the details.
 
     Args:
-        path: A CSV, TSV, JSON or Parquet file, gzipped or not. By default, the bundled Portal survey.
+        path: A CSV, TSV, JSON or Parquet file, gzipped or not, or a pandas, polars or Arrow table. By default, the
+            bundled Portal survey.
         numeric: Columns of numbers, which are standardised.
         categorical: Columns whose values become ids.
         text: Columns of running text, which is lowered and split into words.
@@ -51,8 +64,8 @@ class TableSource(FittedSource):
         group_by: Rows that agree in these columns become one sequence.
         target: The column to predict.
         task: "classification", "regression" or "tagging". By default it is inferred from the target.
-        val_path, test_path: A file for that split, which is then not cut from `path`.
-        split: How rows are cut off: "random", "stratified" or "group".
+        val_path, test_path: A file or table for that split, which is then not cut from `path`.
+        split: How rows are cut off: "random", "stratified", "group", or "time" for the latest.
         split_by: The columns that the split follows.
         val_fraction, test_fraction: The share of rows to cut off; 0 for none.
         split_seed: The only seed that changes the split.
@@ -62,6 +75,9 @@ class TableSource(FittedSource):
         decimal_comma: True for 1.234,5 and False for 1,234.5. By default, only what is unambiguous is read.
         quoted: False where quotes are ordinary text.
         encoding: That of a text file.
+        header: For delimited text without a header: False numbers its columns from 0, and a list names them.
+        format: "csv", "tsv", "spaces" (columns aligned with spaces), "jsonl", "json" or "parquet". By default the
+            file's ending decides, and an unknown one means delimited text.
 
     >>> source = TableSource(portal="sequence")
     >>> {split: len(columns["target"]) for split, columns in source.splits().items()}
@@ -70,7 +86,7 @@ class TableSource(FittedSource):
 
     def __init__(
         self,
-        path: AnyPath | None = None,
+        path: AnyPath | Table | None = None,
         *,
         numeric: Names = None,
         categorical: Names = None,
@@ -80,8 +96,8 @@ class TableSource(FittedSource):
         group_by: Names = None,
         target: Names = None,
         task: str | None = None,
-        val_path: AnyPath | None = None,
-        test_path: AnyPath | None = None,
+        val_path: AnyPath | Table | None = None,
+        test_path: AnyPath | Table | None = None,
         split: str = "random",
         split_by: Names = None,
         val_fraction: float = 0.1,
@@ -93,6 +109,8 @@ class TableSource(FittedSource):
         decimal_comma: bool | None = None,
         quoted: bool | None = None,
         encoding: str = "utf-8",
+        header: bool | Sequence[str] = True,
+        format: str | None = None,
     ) -> None:
         defaults = _PORTAL_ROLES[choice("portal", portal, list(_PORTAL_ROLES))]
         given = dict(zip(_INPUT_ROLES, (numeric, categorical, text, tokens, number_lists), strict=True))
@@ -108,39 +126,58 @@ class TableSource(FittedSource):
         )
         self._missing = list(MISSING) if missing is None else names("missing", missing)
         self._decimal_comma = None if decimal_comma is None else flag("decimal_comma", decimal_comma)
-        self._quoted = None if quoted is None else flag("quoted", quoted)
-        try:
-            "".encode(str(encoding))
-            self._encoding = codecs.lookup(str(encoding)).name
-        except LookupError:
-            raise ValueError(f"encoding={encoding!r} is unknown. Give a name such as utf-8 or cp1252.") from None
+        self._written = Written(format, header, encoding, quoted)
 
-    def read(self, path: Path, split: str, settled: Mapping[str, Any] | None) -> RawRows:
+    def locate(self, option: str, value: Any) -> Path | Frame:
+        if isinstance(value, Table):
+            return Frame(value, f"the {type(value).__name__} given as {option}")
+        return super().locate(option, value)
+
+    def read(self, path: Path | Frame, split: str, settled: Mapping[str, Any] | None) -> RawRows:
         roles = self.roles
         target = [] if split == "predict" else [roles["target"]]
         split_by = self.splitter.by if split == "train" else []
         inputs = [name for role in _INPUT_ROLES for name in roles[role]]
         wanted = list(dict.fromkeys([*inputs, *roles["group_by"], *split_by, *target]))
-        with load(path, wanted, self._encoding, self._quoted) as table:
+        with load(path, self._wanted(wanted, split, settled), self._written) as table:
+            if settled is None and self._written.header is not True and table.separator is None:
+                raise ValueError(f"header is for delimited text, but {path} names its own columns. Leave header out.")
             if target and (same := table.same_column(target[0], inputs)):
                 raise target_as_input(same)
             trained_on_commas = settled is not None and settled["decimal_commas"]
             cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas)
             task = settled["task"] if settled else self.task or self._infer_task(cells)
             numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
+            found = {"task": task, "decimal_commas": cells.found_decimal_commas}
+            if self._written.header is False:
+                found["columns"] = table.width
             rows = RawRows(
                 self._inputs(cells, numbers),
                 self._target(cells, numbers, task) if target else None,
-                {"task": task, "decimal_commas": cells.found_decimal_commas},
+                found,
                 [cells.categories(name, keep_spelling=True) for name in split_by],
             )
             keys = [cells.categories(name, keep_spelling=True) for name in roles["group_by"]]
-            kept = _usable_rows(path, rows, keys)
+            kept = _usable_rows(path.name, rows, keys)
             if task == "tagging":
                 _check_tags(rows, kept, bool(keys), cells.place)
             elif task == "regression" and rows.target is not None:
                 warnings.of_totals(rows.target, kept, cells.place)
             return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
+
+    def read_values(self, path: Path | Frame | None, names: Sequence[str]) -> dict[str, list[Any]]:
+        group_by = self.roles["group_by"]
+        wanted = self._wanted(list(dict.fromkeys([*names, *group_by])), "predict", self.settled())
+        with load(self.file_or_main(path), wanted, self._written) as table:
+            cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas=False)
+            values = {name: cells.verbatim(name) for name in names}
+            if keys := [cells.categories(name, keep_spelling=True) for name in group_by]:
+                values = {name: group_values(name, values[name], keys, cells.place) for name in names}
+        return {name: column.tolist() for name, column in values.items()}
+
+    def _wanted(self, names: Sequence[str], split: str, settled: Mapping[str, Any] | None) -> Wanted:
+        may_lack = self.roles["target"] if split == "predict" else None
+        return Wanted(names, may_lack, trained_width=(settled or {}).get("columns"))
 
     def _infer_task(self, cells: Cells) -> str:
         name = self.roles["target"]
@@ -187,19 +224,19 @@ def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, lis
     return {**roles, "target": name}
 
 
-def _usable_rows(path: Path, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
+def _usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
     empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
     lacking = {}
     if rows.target is not None:
         reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
         lacking[reason] = rows.target.missing()
     elif not keys:
-        warnings.of_rows_without_input(path.name, empty)
+        warnings.of_rows_without_input(file, empty)
     lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
     # Tags must line up with the file's rows, so there an empty step stays.
     if keys and rows.settled["task"] != "tagging":
         lacking["they have no input to add to their sequence"] = empty
-    return kept_rows(path, len(rows), lacking)
+    return kept_rows(file, len(rows), lacking)
 
 
 def _check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:

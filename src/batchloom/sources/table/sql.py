@@ -1,6 +1,7 @@
 """A DuckDB connection that keeps rows in file order, and the few pieces that our queries are built from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import duckdb
@@ -9,7 +10,8 @@ import numpy as np
 Database = duckdb.DuckDBPyConnection
 
 
-def connect(scratch: str) -> Database:
+@contextmanager
+def connect(scratch: str) -> Iterator[Database]:
     """Open a database in memory that spills into the folder `scratch` and never fetches an extension."""
     db = duckdb.connect(config={"temp_directory": scratch, "autoinstall_known_extensions": False, "threads": 1})
     # Columns are fetched one by one, so they line up only while every query keeps the order of the rows. A SELECT from
@@ -18,7 +20,11 @@ def connect(scratch: str) -> Database:
     db.execute("SET disabled_optimizers = 'in_clause'")
     db.execute("SET enable_progress_bar = false")
     db.execute("SET TimeZone = 'UTC'")
-    return db
+    with db:
+        try:
+            yield db
+        except duckdb.OutOfMemoryException as error:
+            raise MemoryError(str(error).splitlines()[0]) from None
 
 
 def fetch(db: Database, value: str, rows: str, parameters: dict[str, Any] | None = None) -> np.ndarray:

@@ -1,12 +1,19 @@
 """The lines of a text file, whatever its encoding and line ends."""
 
 import gzip
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from batchloom._checks import OptionError
+
+_ALIGNED_CELL = re.compile(r'"(?:[^"]|"")*"(?!\S)|[^ \t\n]+')
+
+
+def no_rows(path: object) -> ValueError:
+    return ValueError(f"{path} has no data rows. Check that it was written completely.")
 
 
 def is_zipped(path: Path) -> bool:
@@ -18,6 +25,7 @@ class Text:
     path: Path
     encoding: str
     line_limit: int | None
+    aligned: bool = False  # whether runs of spaces and tabs separate the cells; `lines` makes one tab of each
 
     def lines(self) -> Iterator[str]:
         """Yield lines with plain ends, and blank ones really empty, which is what DuckDB parses."""
@@ -31,6 +39,8 @@ class Text:
                     line = line.removeprefix(
                         "\ufeff"
                     )  # Files that were joined end to end each bring a byte-order mark.
+                    if self.aligned:
+                        line = "\t".join(_ALIGNED_CELL.findall(line)) + "\n"
                     yield line if line.strip(" \n") else "\n"
         except UnicodeError:
             raise OptionError(

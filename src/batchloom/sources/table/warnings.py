@@ -16,6 +16,16 @@ def of_blank_lines(file: str, filled: np.ndarray) -> None:
         log.warning("Skipped %d blank line(s) of %s. Where one stands for a missing value, write NA.", blank, file)
 
 
+def of_a_header_of_numbers(file: str, line: int) -> None:
+    log.warning(
+        "Line %d of %s counts the columns, so it is taken for the header. If it is data, set header=false.", line, file
+    )
+
+
+def of_two_separators(file: str, chosen: str, other: str) -> None:
+    log.warning("Both %r and %r cut all rows of %s alike. It is read with %r.", chosen, other, file, chosen)
+
+
 def of_nested_cells(column: str) -> None:
     log.warning(
         "The column %r holds lists or objects, but each is read as plain text, brackets and all. Name a column "
