@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from batchloom.columns import compiled
+
 
 def pytest_configure():
     # Tests run side by side, and some start processes of their own.
@@ -26,3 +28,13 @@ def public_data():
     if not os.environ.get("BATCHLOOM_TEST_DATA"):
         pytest.skip("BATCHLOOM_TEST_DATA does not name the folder of public data")
     return Path(os.environ["BATCHLOOM_TEST_DATA"])
+
+
+@pytest.fixture(params=["compiled", "portable"])
+def gather_form(request, monkeypatch):
+    """Run a test with each form of the gather. In CI, a missing kernel is a failure."""
+    if request.param == "portable":
+        monkeypatch.setattr(compiled, "kernel", None)
+    elif compiled.kernel is None:
+        (pytest.fail if os.environ.get("BATCHLOOM_TEST_KERNEL") else pytest.skip)("the kernel was not built")
+    return request.param

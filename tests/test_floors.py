@@ -8,7 +8,7 @@ import batchloom
 PACKAGE = Path(__file__).parents[1] / "src" / "batchloom"
 # Each floor, with the libraries that it may be the first to import.
 FLOORS = {
-    "columns": {"torch", "numpy"},
+    "columns": {"torch", "numpy", "pyarrow"},
     "sampling": {"tqdm", "matplotlib"},
     "collate": set(),
     "loaders": set(),
@@ -45,7 +45,7 @@ def test_imports_point_down_the_floors():
 
 
 def test_import_loads_torch_and_numpy_only():
-    late = {"lightning", "duckdb", "hydra", "omegaconf", "torchmetrics", "matplotlib", "torch_geometric"}
+    late = {"lightning", "duckdb", "hydra", "omegaconf", "torchmetrics", "matplotlib", "torch_geometric", "pyarrow"}
     program = f"import sys, batchloom; print(sorted({late} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120).strip() == "[]"
 

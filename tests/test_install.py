@@ -20,14 +20,14 @@ def run(*command, **options):
 
 def wheel(folder):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)  # by way of the sdist
-    (built,) = folder.glob("*-py3-none-any.whl")
+    (built,) = folder.glob("*.whl")
     return built
 
 
 def git_url(folder):
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, folder / name)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-mA"]):
         run("git", *step, cwd=folder)

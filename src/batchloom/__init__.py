@@ -11,9 +11,12 @@ from batchloom.collate.pack import Pack
 from batchloom.collate.pad import Pad, collate_with_padding
 from batchloom.collate.simple import Append, AsList, Stack
 from batchloom.columns.batches import cat, iter_batches
+from batchloom.columns.convert import as_columns
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Rows
 from batchloom.columns.store import load_columns, save_columns
+from batchloom.columns.views import concat_rows, take_rows
+from batchloom.columns.windows import Windows
 from batchloom.loaders.dataset import DatasetLoader
 from batchloom.loaders.tensor import TensorLoader
 from batchloom.sampling.keys import balanced_weights
@@ -94,14 +97,18 @@ __all__ = [
     "TensorDataModule",
     "TensorLoader",
     "TokenBudget",
+    "Windows",
+    "as_columns",
     "balanced_weights",
     "cat",
     "collate_with_padding",
     "compare_strategies",
+    "concat_rows",
     "draw_comparison",
     "iter_batches",
     "load_columns",
     "save_columns",
+    "take_rows",
 ]
 
 

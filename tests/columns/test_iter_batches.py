@@ -175,7 +175,7 @@ def holding_itself():
         ({"x": torch.tensor(5)}, r"data\['x'\] is the single value 5.*first axis"),
         ({"x": None}, r"data\['x'\] is a NoneType"),
         ({"x": [1, 2]}, r"data\['x'\].*torch.as_tensor"),
-        ({"x": np.array(["a"])}, r"data\['x'\] has the dtype <U1.*Encode"),
+        ({"x": np.array([b"a"])}, r"data\['x'\] has the dtype .S1.*Encode"),
         ({"x": np.ma.masked_array([1], [True])}, "MaskedArray"),
         ({"x": torch.eye(2).to_sparse()}, "sparse.*dense"),
         (holding_itself(), "contains itself"),

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ def check_array(value: Any, where: str) -> None:
     if not isinstance(value, Tensor | np.ndarray) or isinstance(value, np.ma.MaskedArray):
         raise TypeError(
             f"{where} is a {type(value).__name__} ({value!r:.40}), not a tensor or numpy array. "
-            "Convert it with torch.as_tensor, or with Ragged.from_sequences if its rows vary in length."
+            "Convert it with torch.as_tensor, with Ragged.from_sequences if its rows vary in length, or convert all "
+            "the data with as_columns."
         )
     if isinstance(value, Tensor):
         check_dense(value, where)
@@ -56,30 +57,12 @@ def canonical(array: np.ndarray) -> np.ndarray:
 def host_view(array: Array) -> np.ndarray | None:
     """Return a numpy view, or None if only torch can work on these values.
 
-    When a tensor is sent to another process its memory moves, and the view dangles. To keep one, use `lasting_view`.
+    When a tensor is sent to another process its memory moves, and the view dangles.
     """
     if isinstance(array, np.ndarray):
         return canonical(np.asarray(array))
     plain = type(array) is Tensor and array.is_cpu and not (array.requires_grad or array.is_conj() or array.is_neg())
     return array.numpy() if plain and array.dtype in NUMPY_DTYPES else None
-
-
-def lasting_view(array: Array) -> Callable[[], np.ndarray] | None:
-    """Like `host_view`, but return a function that gives the view: the same one, until the memory moves."""
-    if (first := host_view(array)) is None:
-        return None
-    view: np.ndarray = first
-    if not isinstance(array, Tensor):
-        return lambda: view
-    address = array.data_ptr()
-
-    def current() -> np.ndarray:
-        nonlocal view, address
-        if array.data_ptr() != address:
-            view, address = array.detach().numpy(), array.data_ptr()
-        return view
-
-    return current
 
 
 def row_bytes(array: Array) -> int:
@@ -114,6 +97,8 @@ def copies_without_waiting(device: torch.device) -> bool:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Return `tensor` on `device`, without waiting for the device where that is safe."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the device all the same
     return tensor.to(device, non_blocking=copies_without_waiting(device))
 
 
@@ -127,6 +112,17 @@ def on_device(array: Array, device: torch.device) -> Array:
     if device_of(array) == device:
         return array
     return (array if isinstance(array, Tensor) else own_tensor(array)).to(device)
+
+
+def refuse_missing_times(array: np.ndarray, where: str) -> np.ndarray:
+    if len(missing := np.argwhere(np.isnat(array))):
+        raise ValueError(f"{where} has a null (NaT) in row {missing[0, 0]}. Fill it, or drop such rows.")
+    return array
+
+
+def microseconds(array: np.ndarray) -> np.ndarray:
+    """Return dates as int64 microseconds since 1970, and durations as microseconds, whatever their own unit."""
+    return array.astype(f"{array.dtype.kind}8[us]", copy=False).view(np.int64)
 
 
 def common_dtype(dtypes: Iterable[torch.dtype], where: str) -> torch.dtype:

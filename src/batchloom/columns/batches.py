@@ -1,6 +1,7 @@
 """`iter_batches` and its inverse, `cat`."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from batchloom._checks import flag, integer
 from batchloom._shuffle import shuffled_rows
 from batchloom.columns import tree
 from batchloom.columns.arrays import Array, cast, common_dtype, zero
+from batchloom.columns.chunks import is_text
 from batchloom.columns.column import Column, as_column
+from batchloom.columns.convert import usable
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.padding import Padding, gather_padded
-from batchloom.columns.rows import columns_of, count_rows
+from batchloom.columns.rows import Data, columns_of, count_rows
 
 
 def gather_column(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
@@ -44,7 +47,7 @@ class Batches(Iterator[Any]):
 
 
 def iter_batches(
-    data: Any,
+    data: Data,
     batch_size: int,
     shuffle: bool = False,
     *,
@@ -54,7 +57,8 @@ def iter_batches(
     """Iterate once over batches of `data`'s rows. A batch has the data's containers, and holds new tensors.
 
     Args:
-        data: A column, or columns with equally many rows in any containers. Ragged columns are padded with zeros.
+        data: A column, columns with equally many rows in any containers, or a table or frame. Ragged columns are
+            padded with zeros, and strings come as lists.
         batch_size: The rows of each batch but the last.
         shuffle: Whether to take the rows in the order of a `torch.randperm`.
         generator: What the shuffle draws from, in place of torch's global generator.
@@ -63,6 +67,7 @@ def iter_batches(
     >>> [batch["x"].tolist() for batch in iter_batches({"x": torch.arange(5)}, 2)]
     [[0, 1], [2, 3], [4]]
     """
+    data = usable(data)
     rows, batch_size = count_rows(data), integer("batch_size", batch_size)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator is {generator!r}. Give a torch.Generator.")
@@ -83,7 +88,7 @@ def _permutation(data: Any, rows: int, generator: torch.Generator | None) -> np.
 
 
 def cat(batches: Iterable[Any], dim: int = 0) -> Any:
-    """Join batches that have the same containers, tensor by tensor.
+    """Join batches that have the same containers, tensor by tensor. Lists of strings are joined too.
 
     Args:
         batches: At least one batch.
@@ -94,7 +99,15 @@ def cat(batches: Iterable[Any], dim: int = 0) -> Any:
     """
     if isinstance(batches, Tensor) or not (batches := list(batches)):
         raise ValueError("cat needs a list of at least one batch.")
-    return tree.fold_many(batches, lambda tensors, path: cat_tensors(tensors, tree.name(path), dim))
+
+    def join(items: Sequence[Any], path: tree.Path) -> Any:
+        return list(chain.from_iterable(items)) if _are_strings(items) else cat_tensors(items, tree.name(path), dim)
+
+    return tree.fold_many(batches, join, lambda items: tree.fields(items[0]) is None or _are_strings(items))
+
+
+def _are_strings(items: Sequence[Any]) -> bool:
+    return all(type(item) is list for item in items) and is_text(chain.from_iterable(items))
 
 
 def cat_tensors(tensors: Sequence[Any], where: str, dim: int = 0) -> Tensor:

@@ -17,16 +17,23 @@ code that meets a leaf of the data calls `as_column` and never asks for its clas
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor
+from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor, zero
+from batchloom.columns.copier import Copier
 
 Kind = Literal["dense", "ragged", "text"]
+
+NO_TEXT = b"\xff"  # stands for None among strings: no UTF-8 text holds this byte
 
 
 class Column(ABC):
@@ -81,7 +88,56 @@ class Column(ABC):
         bounds = self.part_bounds()
         number = int(bounds[1:-1].searchsorted(starts[0], "right"))
         part, start = self.parts[number], int(starts[0] - bounds[number])
-        return own_tensor(part[start] if self.kind == "dense" else part[start : start + int(lengths[0])])
+        values = own_tensor(part[start] if self.kind == "dense" else part[start : start + int(lengths[0])])
+        return decode(values, lengths)[0] if self.kind == "text" else values
+
+    @property
+    def lengths(self) -> Tensor:
+        """The length of every row, on the CPU."""
+        return torch.from_numpy(self.row_lengths())
+
+    @property
+    def form(self) -> str:
+        return "strings" if self.kind == "text" else f"{self.kind} {self.dtype} with feature axes {list(self.features)}"
+
+    def dense_array(self) -> Array:
+        """Return all rows of a dense column as one array or tensor, which may share its memory."""
+        starts = self.locate(np.arange(len(self)))[0].astype(np.int64, copy=False)
+        if len(self.parts) == 1 and (np.diff(starts) == 1).all():
+            first = int(starts[0]) if len(starts) else 0
+            return self.parts[0][first : first + len(starts)]
+        return Copier(self).take(starts) if len(starts) else self.parts[0][:0]
+
+    def tolist(self) -> list[Any]:
+        """Return all rows as Python's numbers, lists or strings."""
+        if self.kind == "dense" or not len(self):
+            return self.dense_array().tolist()
+        copier = Copier(self)
+        starts, lengths = copier.locate(np.arange(len(self)))
+        offsets = offsets_of(lengths)
+        values = copier.lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), zero(self.dtype))
+        if self.kind == "text":
+            return decode(values, lengths)
+        return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.kind == "text":
+            return np.array(self.tolist(), dtype or object)
+        rows = self.dense_array() if self.kind == "dense" else list(self)
+        array = np.asarray(rows, dtype)
+        return array.copy() if copy else array
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist()) if self.kind == "text" else map(self.row, range(len(self)))
+
+    def __getitem__(self, index: int | slice | Tensor | ArrayLike) -> Any:
+        """Return a copy of one row or, for several as `take_rows` takes them, a column over the same values."""
+        if isinstance(index, Integral) or getattr(index, "ndim", None) == 0:
+            return self.row(operator.index(index))  # type: ignore[arg-type]
+        return Picked(self, row_numbers(index, len(self)))
+
+    def __repr__(self) -> str:
+        return f"<column of {len(self)} rows: {self.form}>"
 
 
 class Dense(Column):
@@ -121,6 +177,52 @@ class Spans(Column):
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._starts[rows], self._lengths[rows]
+
+
+class Picked(Column):
+    """The rows of another column that `rows` numbers."""
+
+    def __init__(self, column: Column, rows: np.ndarray) -> None:
+        self.kind, self._column, self._rows = column.kind, column, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return self._column.parts
+
+    def part_bounds(self) -> np.ndarray:
+        return self._column.part_bounds()
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._column.locate(self._rows.take(rows))
+
+
+def row_numbers(rows: Any, count: int) -> np.ndarray:
+    """Return a choice among `count` rows, by numbers, booleans or a slice, as a new array of numbers from 0."""
+    if isinstance(rows, slice):
+        return np.arange(*rows.indices(count))
+    given = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
+        raise TypeError(f"rows is {rows!r:.60}. Give a list of row numbers, one boolean for each row, or a slice.")
+    if given.dtype == bool:
+        if len(given) != count:
+            raise ValueError(f"rows has {len(given)} booleans, but the data has {count} rows. Give one for each.")
+        return np.flatnonzero(given)
+    if given.size and (int(given.min()) < -count or int(given.max()) >= count):
+        odd = given.max() if int(given.max()) >= count else given.min()
+        raise ValueError(f"rows has {odd}, but the data has {count} rows. Count them from 0.")
+    numbers = given.astype(np.int64)
+    numbers[numbers < 0] += count
+    return numbers
+
+
+def decode(values: Array, lengths: np.ndarray) -> list[str | None]:
+    """Return the strings of text rows that lie end to end."""
+    joined = np.asarray(values).tobytes()
+    rows = [joined[start:stop] for start, stop in pairwise(offsets_of(lengths).tolist())]
+    return [None if row == NO_TEXT else row.decode("utf-8", "surrogatepass") for row in rows]
 
 
 def ones(count: int) -> np.ndarray:

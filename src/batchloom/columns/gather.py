@@ -1,37 +1,30 @@
-"""Gathers of whole batches from one column: dense rows, and ragged rows end to end.
+"""Gathers of whole batches from one column.
 
-Note [Host gathers]: numpy gathers faster than torch, and small batches gain again when many are gathered at once.
-Torch views of such a chunk would share a version counter and save the whole chunk. `torch.from_numpy` on a numpy
-slice gives a tensor with a storage of its own. Whatever numpy cannot view goes through torch, one batch at a time,
-and so do large batches where torch has several threads to copy them.
+Note [Host gathers]: small batches gain when many are gathered at once, into one chunk. Torch views of a chunk would
+share a version counter and save the whole chunk. `torch.from_numpy` on a numpy slice gives a tensor with a storage of
+its own, which still keeps the chunk alive. Whatever numpy cannot view goes through torch, one batch at a time.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom._spans import offsets_of, positions
-from batchloom.columns.arrays import (
-    Array,
-    always_holds,
-    blocks,
-    cast,
-    device_of,
-    lasting_view,
-    own_tensor,
-    row_bytes,
-    upload,
-)
-from batchloom.columns.column import Column, as_column
+from batchloom._spans import offsets_of
+from batchloom.columns.arrays import Array, always_holds, blocks, cast, own_tensor, upload, zero
+from batchloom.columns.column import Column, as_column, decode
+from batchloom.columns.copier import Copier
 
 CHUNK_BYTES = 256 * 1024
 CHUNK_BATCHES = 64
+_STRETCH_ROWS = 16_384
 _BLOCK_BYTES = 1 << 22
-_BLOCK_ROWS = 1 << 16
+
+T = TypeVar("T")
 
 
 class Selection:
@@ -40,8 +33,8 @@ class Selection:
     def __init__(self, order: np.ndarray, bounds: np.ndarray) -> None:
         self.order = order
         self.bounds = bounds
-        self.largest = int(np.diff(bounds).max(initial=1))
-        self._uploaded: dict[torch.device, Tensor] = {}
+        self._latest: tuple[int, Selection] | None = None
+        self._known: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -49,89 +42,150 @@ class Selection:
     def spans(self) -> Iterator[tuple[int, int]]:
         return pairwise(self.bounds.data)
 
-    def order_on(self, device: torch.device) -> Tensor:
-        """Return the order as a tensor. It travels once an epoch, however many columns use it."""
-        if device not in self._uploaded:
-            self._uploaded[device] = upload(self.order, device)
-        return self._uploaded[device]
+    def stretches(self) -> Iterator["Selection"]:
+        """Yield the batches some thousands of rows at a time, so that what is computed per row takes little room.
 
-    def chunks(self, batch_bytes: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return self.parts(int(min(CHUNK_BATCHES, max(1, CHUNK_BYTES // max(1, batch_bytes)))))
+        Readers that advance together get the same objects, and share work through `once`.
+        """
+        for first, stop in pairwise(self.once("stretches", partial(_groups, self.bounds, _STRETCH_ROWS))):
+            if self._latest is None or self._latest[0] != first:
+                bounds = self.bounds[first : stop + 1].astype(np.int64)
+                self._latest = first, Selection(self.order[bounds[0] : bounds[-1]].astype(np.int64), bounds - bounds[0])
+            yield self._latest[1]
 
-    def parts(self, step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the rows of `step` batches at a time, with their bounds among those rows."""
-        for first in range(0, len(self), step):
-            bounds = self.bounds[first : first + step + 1]
-            start = bounds[0]
-            yield self.order[start : bounds[-1]], bounds - start
-
-
-def _take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array.take(rows, 0)
-    # `take` would first copy the whole array.
-    return np.ascontiguousarray(array[rows], dtype=array.dtype.newbyteorder("="))
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
 
 
-def _cut(chunk: np.ndarray, bounds: np.ndarray) -> list[np.ndarray]:
+class Placement(NamedTuple):
+    """Where the rows of some batches go, with the batches flattened and laid end to end."""
+
+    lengths: np.ndarray  # how many positions of each row are kept
+    targets: np.ndarray  # where each row starts; these rise
+    shapes: np.ndarray  # each batch's shape, without the feature axes
+    skipped: np.ndarray | None = None  # how many positions of each row come before those that are kept
+
+
+# From the lengths of some batches' rows, and each batch's bounds among them. Equal ones share their result.
+Arrangement = Callable[[np.ndarray, np.ndarray], Placement]
+
+
+def end_to_end(lengths: np.ndarray, bounds: np.ndarray) -> Placement:
+    offsets = offsets_of(lengths)
+    return Placement(lengths, offsets[:-1], np.diff(offsets[bounds])[:, None])
+
+
+def _groups(offsets: np.ndarray, size: int) -> list[int]:
+    """Group neighbouring runs, to under twice `size`. Return each group's first run, and then the count of runs.
+
+    >>> _groups(offsets_of([1, 2, 9, 1, 1]), 4)
+    [0, 2, 3, 5]
+    """
+    large = np.diff(offsets) >= size
+    ends_group = (offsets[1:-1] // size != offsets[:-2] // size) | large[1:]
+    return [0, *(np.flatnonzero(ends_group) + 1).tolist(), len(large)] if len(large) else [0]
+
+
+def _cut(chunk: Any, bounds: np.ndarray) -> list[Any]:
     return [chunk[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
-def _gains_from_threads(column: Array, selection: Selection) -> bool:
-    plain = isinstance(column, Tensor) and column.is_floating_point() and column.ndim == 2 and column.is_contiguous()
-    return plain and torch.get_num_threads() > 1 and selection.largest * row_bytes(column) > CHUNK_BYTES
+def _located(column: Column, copier: Copier, stretch: Selection) -> tuple[np.ndarray, np.ndarray]:
+    return stretch.once(column, partial(copier.locate, stretch.order))
 
 
 def gather_dense(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
-    """Yield each batch's rows of a column that is not ragged. See Note [Host gathers]."""
-    (column,) = as_column(leaf).parts
-    view = lasting_view(column)
-    if view is None or _gains_from_threads(column, selection):
-        assert isinstance(column, Tensor)
-        order = selection.order_on(column.device)
-        return (column.index_select(0, order[start:stop]) for start, stop in selection.spans())
+    """Yield each batch's rows of a column that is not ragged: a tensor, or a list of strings."""
+    column = as_column(leaf)
+    if column.kind == "text":
+        return map(decode, gather_flat(column, selection), gather_lengths(column, selection))
+    return chain.from_iterable(_dense_chunks(column, Copier(column), selection))
 
-    def chunks() -> Iterator[Iterable[np.ndarray]]:
-        size, shape = selection.largest, view().shape[1:]
-        for rows, bounds in selection.chunks(size * row_bytes(view())):
-            chunk, batches = _take(view(), rows), len(bounds) - 1
-            # numpy steps through an axis faster than Python can slice.
-            yield chunk.reshape(batches, size, *shape) if len(rows) == batches * size else _cut(chunk, bounds)
 
-    return map(torch.from_numpy, chain.from_iterable(chunks()))
+def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Iterator[Iterable[Any]]:
+    """See Note [Host gathers]."""
+    values, features = column.parts[0], column.features
+    for stretch in selection.stretches():
+        starts, size = copier.locate(stretch.order)[0], int(np.diff(stretch.bounds).max())
+        batch_bytes = max(1, size * copier.position_bytes)
+        if len(column.parts) == 1 and isinstance(values, Tensor) and _is_for_torch(values, copier, batch_bytes):
+            yield map(partial(values.index_select, 0), _cut(upload(starts, values.device), stretch.bounds))
+            continue
+        step = min(CHUNK_BATCHES, max(1, CHUNK_BYTES // batch_bytes)) if copier.on_host else 1
+        bounds = stretch.bounds.tolist()
+        for first in range(0, len(stretch), step):
+            count = min(step, len(stretch) - first)
+            chunk = copier.take(starts[bounds[first] : bounds[first + count]])
+            if isinstance(chunk, Tensor):
+                yield (chunk,)
+            elif len(chunk) == count * size:  # numpy steps through an axis faster than Python can slice
+                yield map(torch.from_numpy, chunk.reshape(count, size, *features))
+            else:
+                yield map(torch.from_numpy, _cut(chunk, stretch.bounds[first : first + count + 1] - bounds[first]))
+
+
+def _is_for_torch(values: Tensor, copier: Copier, batch_bytes: int) -> bool:
+    """Whether torch has to select these rows, or gains from its threads where no kernel has any."""
+    if copier.is_compiled or not copier.on_host:
+        return not copier.on_host
+    plain = values.is_floating_point() and values.ndim == 2 and values.is_contiguous()
+    return plain and torch.get_num_threads() > 1 and batch_bytes > CHUNK_BYTES
 
 
 def gather_lengths(column: Column, selection: Selection) -> Iterator[np.ndarray]:
-    """Yield the lengths of each batch's rows."""
-    for rows, bounds in selection.chunks(selection.largest * 8):
-        yield from _cut(column.locate(rows)[1], bounds)
+    """Yield the lengths of each batch's rows, as new arrays."""
+    copier = Copier(column)
+    for stretch in selection.stretches():
+        yield from map(np.ndarray.copy, _cut(_located(column, copier, stretch)[1], stretch.bounds))
 
 
 def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
-    """Yield the values of each batch's rows, end to end. See Note [Host gathers]."""
-    (values,) = column.parts
-    view = lasting_view(values)
-    mean_batch = selection.largest * len(values) / len(column)
-    for rows, bounds in selection.chunks(mean_batch * (8 if view is None else max(8, row_bytes(view())))):
-        starts, lengths = column.locate(rows)
-        index, value_bounds = positions(starts, lengths), offsets_of(lengths)[bounds]
-        if view is not None:
-            yield from map(torch.from_numpy, _cut(_take(view(), index), value_bounds))
-        else:
-            assert isinstance(values, Tensor)
-            for part in _cut(index, value_bounds):
-                yield values.index_select(0, upload(part, device_of(values)))
+    """Yield the values of each batch's rows, end to end."""
+    return gather_arranged(column, selection, end_to_end, zero(column.dtype))
+
+
+def gather_arranged(column: Column, selection: Selection, arrange: Arrangement, fill: Tensor) -> Iterator[Tensor]:
+    """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between. See Note [Host gathers]."""
+    copier, features = Copier(column), column.features
+
+    def chunks() -> Iterator[Iterable[Tensor]]:
+        for stretch in selection.stretches():
+            starts, lengths = _located(column, copier, stretch)
+            placed = stretch.once((column, arrange), partial(arrange, lengths, stretch.bounds))
+            starts, sizes = starts if placed.skipped is None else starts + placed.skipped, placed.shapes.prod(1)
+            shapes = [(*shape, *features) for shape in placed.shapes.tolist()]
+            rows, ends = stretch.bounds.tolist(), offsets_of(sizes).tolist()
+            costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
+            groups = _groups(offsets_of(costs), CHUNK_BYTES) if copier.on_host else range(len(stretch) + 1)
+            for first, stop in pairwise(groups):
+                own, base = slice(rows[first], rows[stop]), ends[first]
+                targets = placed.targets[own] - base
+                chunk = copier.lay_out(starts[own], placed.lengths[own], targets, ends[stop] - base, fill)
+                if isinstance(chunk, Tensor):
+                    yield (chunk.view(shapes[first]),)
+                    continue
+                flat = [chunk[begin - base : end - base] for begin, end in pairwise(ends[first : stop + 1])]
+                yield map(torch.from_numpy, map(np.ndarray.reshape, flat, shapes[first:stop]))
+
+    return chain.from_iterable(chunks())
 
 
 def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
-    (values,) = column.parts
-    for first in range(0, len(column), _BLOCK_ROWS):
-        starts, lengths = column.locate(np.arange(first, min(first + _BLOCK_ROWS, len(column))))
-        block_of_row = lengths.cumsum() * row_bytes(values) // _BLOCK_BYTES
-        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(block_of_row)) + 1).tolist(), len(starts)]):
-            yield values[starts[start] : starts[stop - 1] + lengths[stop - 1]], lengths[start:stop]
+    copier, parts, fill = Copier(column), column.parts, zero(column.dtype)
+    for first in range(0, len(column), _STRETCH_ROWS):
+        all_starts, all_lengths = copier.locate(np.arange(first, min(first + _STRETCH_ROWS, len(column))))
+        for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
+            starts, lengths = all_starts[start:stop], all_lengths[start:stop]
+            offsets = offsets_of(lengths)
+            if len(parts) == 1 and np.array_equal(starts - starts[0], offsets[:-1]):
+                yield parts[0][starts[0] : starts[0] + offsets[-1]], lengths
+            elif column.kind == "dense":
+                yield copier.take(starts), lengths
+            else:
+                yield copier.lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), fill), lengths
 
 
 def check_cast(column: Column, dtype: torch.dtype, where: str) -> None:

@@ -44,11 +44,6 @@ class Ragged(Column):
         return cls(values, offsets_of(lengths))
 
     @property
-    def lengths(self) -> Tensor:
-        """The length of every row, on the CPU."""
-        return self.offsets.diff()
-
-    @property
     def parts(self) -> Sequence[Array]:
         return (self.values,)
 
@@ -68,13 +63,13 @@ class Ragged(Column):
         start, stop = self.offsets.numpy()[row : row + 2].tolist()
         return own_tensor(self.values[start:stop])
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """Return a copy of one row, or for a slice a `Ragged` over the same values."""
+    def __getitem__(self, index: int | slice | Tensor | ArrayLike) -> Any:
+        """Return a copy of one row, for a slice a `Ragged` over the same values, or else what `take_rows` gives."""
         if not isinstance(index, slice):
-            return self.row(index)
+            return super().__getitem__(index)
         start, stop, step = index.indices(len(self))
         if step != 1:
-            raise ValueError(f"A Ragged is sliced with a step of 1, but got {step}.")
+            raise ValueError(f"A Ragged is sliced with a step of 1, but got {step}. Use take_rows for another.")
         offsets = self.offsets[start : max(start, stop) + 1]
         return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
 

@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,41 +13,37 @@ from torch import Tensor
 
 from batchloom.columns import tree
 from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks
+from batchloom.columns.chunks import Chunks
 from batchloom.columns.column import Column, as_column
+from batchloom.columns.convert import usable
+from batchloom.columns.drafts import draft_of
 from batchloom.columns.gather import row_blocks
 from batchloom.columns.mapped import map_file
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.rows import columns_of, count_rows
+from batchloom.columns.rows import Data, columns_of, common_length, count_rows
 
 VERSION = 1
 MANIFEST = "columns.json"
+_TEXT = "utf8"  # no dtype of torch, so a release without strings refuses the store
 
 
-def save_columns(folder: str | os.PathLike[str], data: Any) -> None:
+def save_columns(folder: str | os.PathLike[str], data: Data | Iterator[Data]) -> None:
     """Write columns to a new folder. It appears whole or not at all.
 
     Args:
         folder: A folder that does not exist, or is empty.
-        data: Columns in any containers, or an iterator of such pieces, whose rows are stored one after another. Named
-            tuples, dataclasses and mappings are stored as dicts.
+        data: Anything that `TensorLoader` takes, or an iterator of such pieces, whose rows are stored one after
+            another. Named tuples, dataclasses and mappings are stored as dicts, and a view as the rows that it shows.
     """
-    folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists already. Remove it, or choose another folder.")
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
-    draft.mkdir(parents=True)
-    try:
-        _write(draft, data if isinstance(data, Iterator) else iter([data]))
-        os.replace(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with draft_of(Path(folder), last=MANIFEST) as draft:
+        _write(draft, map(usable, data if isinstance(data, Iterator) else [data]))
 
 
 def load_columns(folder: str | os.PathLike[str]) -> Any:
     """Open a store as read-only, memory-mapped arrays and `Ragged` columns. Only the offsets are read.
 
-    A dtype that numpy lacks, such as bfloat16, comes as a mapped tensor. Unlike the arrays, a spawned process gets a
-    copy of it.
+    A dtype that numpy lacks, such as bfloat16, comes as a mapped tensor. Unlike the arrays, it is copied by
+    `copy.deepcopy` and for a spawned process.
     """
     folder = Path(folder)
     if not (folder / MANIFEST).is_file():
@@ -100,7 +94,7 @@ def _describe(piece: Any) -> Any:
 
     def column(leaf: Any, path: tree.Path) -> dict[str, Any]:
         found = as_column(leaf)
-        dtype = str(found.dtype).removeprefix("torch.")
+        dtype = _TEXT if found.kind == "text" else str(found.dtype).removeprefix("torch.")
         return {"kind": found.kind, "file": numbers[path], "dtype": dtype, "shape": list(found.features)}
 
     def container(node: Any, children: dict[Any, Any]) -> dict[str, Any]:
@@ -134,7 +128,9 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
                 files[values].append(block)
 
         for number, piece in enumerate(pieces):
-            rows += count_rows(piece)
+            if not (count := common_length(piece)):
+                continue
+            rows += count
             columns = columns or _describe(piece)
             if _describe(piece) != columns:
                 raise ValueError(
@@ -144,7 +140,7 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
             for file, column in enumerate(columns_of(piece).values()):
                 append(file, column)
         if columns is None:
-            raise ValueError("There are no pieces to save. Give at least one row.")
+            raise ValueError("There are no pieces with rows to save. Give at least one row.")
         manifest = stack.enter_context((folder / MANIFEST).open("wb"))
         manifest.write(json.dumps({"version": VERSION, "rows": rows, "columns": columns}).encode())
         for growing in files.values():
@@ -158,10 +154,14 @@ def _open(folder: Path, node: Mapping[str, Any], path: tree.Path) -> Any:
     if "fields" in node:
         children = {key: _open(folder, child, tree.below(path, key)) for key, child in node["fields"]}
         return tree.rebuild({"dict": {}, "list": [], "tuple": ()}[node["kind"]], children)
-    file, dtype = folder / f"{int(node['file'])}.npy", getattr(torch, node["dtype"])
+    file = folder / f"{int(node['file'])}.npy"
+    dtype = torch.uint8 if node["dtype"] == _TEXT else getattr(torch, node["dtype"])
     values: Array = map_file(file)
     if values.dtype != _stored_dtype(dtype) or list(values.shape[1:]) != node["shape"]:
         raise ValueError(f"{file.name} does not have the dtype and shape that the manifest gives")
     if dtype not in NUMPY_DTYPES:  # only a tensor has this dtype, and a tensor needs writable memory
         values = torch.from_numpy(np.load(file, mmap_mode="c")).view(dtype)
-    return Ragged(values, map_file(file.with_suffix(".offsets.npy"))) if node["kind"] == "ragged" else values
+    if node["kind"] == "dense":
+        return values
+    rows = Ragged(values, map_file(file.with_suffix(".offsets.npy")))
+    return Chunks("text", [values], rows.offsets.numpy()) if node["kind"] == "text" else rows

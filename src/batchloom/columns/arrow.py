@@ -1,0 +1,190 @@
+"""Arrow's arrays as columns over the same memory. This module imports pyarrow, so it is loaded on first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from batchloom._spans import offsets_of
+from batchloom.columns import tree
+from batchloom.columns.arrays import microseconds
+from batchloom.columns.chunks import Chunks
+from batchloom.columns.column import NO_TEXT
+from batchloom.columns.ragged import Ragged
+
+# Gets the places, along an array's first axis, of nulls that have no stand-in. It raises if a row in use has one.
+RefuseNulls = Callable[[np.ndarray], None]
+Shape = tuple[int | None, ...]
+
+
+def chunked(values: Any, path: tree.Path) -> pa.ChunkedArray:
+    """Return an Arrow array, or a series of pandas or polars, as Arrow's chunks."""
+    try:
+        if type(values).__module__.startswith("pandas"):
+            values = pa.array(values)
+        return pa.chunked_array([values]) if isinstance(values, pa.Array) else pa.chunked_array(values)
+    except (pa.ArrowException, OverflowError) as error:
+        raise TypeError(f"{tree.name(path)} has no one type ({error}). {_fix('Convert it', path)}") from None
+
+
+def from_arrow(array: pa.ChunkedArray, path: tree.Path, used: np.ndarray | None = None) -> Any:
+    """Return a column or, for a struct, a dict of columns. Nulls are refused only in the rows `used`, if given."""
+
+    def refuse_nulls(rows: np.ndarray) -> None:
+        if used is not None and len(rows):
+            rows = np.flatnonzero(np.isin(used, rows))
+        if len(rows):
+            raise ValueError(
+                f"{tree.name(path)} has a null in row {rows[0]}, and only floats and strings can stand for one. "
+                + _fix("Fill it, drop such rows", path)
+            )
+
+    array = _decoded(array)
+    if types.is_struct(array.type):
+        return {name: from_arrow(child, tree.below(path, name), used) for name, child in _fields(array, path)}
+    if _is_text(array.type):
+        return _text(array)
+    storage, shape = _unwrapped(array, path)
+    if not _is_list(storage.type) or (shape and shape[0] is not None):
+        parts = _arrays(array, path, refuse_nulls)
+        return parts[0] if len(parts) == 1 else Chunks("dense", parts)
+    refuse_nulls(_nulls(storage))
+    values, lengths = _flattened(storage)
+    offsets = offsets_of(lengths)
+    return _ragged(values, offsets, path, shape[1:], lambda at: refuse_nulls(offsets.searchsorted(at, "right") - 1))
+
+
+def keys_of(array: pa.ChunkedArray) -> np.ndarray | None:
+    """Return the lengths of lists, or whole numbers or strings themselves. Anything else gives None."""
+    if array.null_count:
+        return None
+    if _is_list(array.type) or types.is_fixed_size_list(array.type):
+        return pc.list_value_length(array).to_numpy()
+    return array.to_numpy() if types.is_integer(array.type) or _is_text(array.type) else None
+
+
+def _fix(first: str, path: tree.Path) -> str:
+    return f"{first}, or leave the column out with as_columns(data, names=[...])." if path else f"{first}."
+
+
+def _unserved(kind: pa.DataType, path: tree.Path, why: str = "which no tensor holds") -> TypeError:
+    return TypeError(f"{tree.name(path)} holds {kind}, {why}. {_fix('Convert it to numbers or strings', path)}")
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
+
+
+def _chunks(array: pa.ChunkedArray) -> list[pa.Array]:
+    return [chunk for chunk in array.chunks if len(chunk)] or [pa.nulls(0, array.type)]
+
+
+def _decoded(array: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return categories as their values."""
+    if not types.is_dictionary(array.type):
+        return array
+    kind = pa.large_string() if _is_text(array.type.value_type) else array.type.value_type
+    return pa.chunked_array([chunk.dictionary.cast(kind).take(chunk.indices) for chunk in array.chunks], kind)
+
+
+def _fields(array: pa.ChunkedArray, path: tree.Path) -> list[tuple[str, pa.ChunkedArray]]:
+    names = [field.name for field in array.type]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{tree.name(path)} has the fields {names}. Give each its own name.")
+    return list(zip(names, array.flatten(), strict=True))
+
+
+def _unwrapped(array: pa.ChunkedArray, path: tree.Path) -> tuple[pa.ChunkedArray, Shape]:
+    """Return the lists that store an array type of Arrow or Hugging Face, and its shape. Other types have no shape."""
+    kind = array.type
+    if not isinstance(kind, pa.BaseExtensionType):
+        return array, ()
+    if not hasattr(kind, "shape") or list(order := getattr(kind, "permutation", None) or ()) != sorted(order):
+        raise _unserved(kind, path)
+    return pa.chunked_array([chunk.storage for chunk in array.chunks], kind.storage_type), tuple(kind.shape)
+
+
+def _nulls(array: pa.ChunkedArray) -> np.ndarray:
+    return np.flatnonzero(array.is_null().to_numpy()) if array.null_count else np.zeros(0, np.int64)
+
+
+def _flattened(lists: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """Return the values under some lists, and each list's length. Arrow's own `flatten` copies around nulls."""
+    values, lengths = [], []
+    for chunk in _chunks(lists):
+        if _is_list(chunk.type):
+            offsets = chunk.offsets.to_numpy()
+        else:
+            offsets = (chunk.offset + np.arange(len(chunk) + 1)) * chunk.type.list_size
+        values.append(chunk.values.slice(offsets[0], offsets[-1] - offsets[0]))
+        lengths.append(np.diff(offsets))
+    return pa.chunked_array(values), np.concatenate(lengths)
+
+
+def _text(array: pa.ChunkedArray) -> Chunks:
+    parts, lengths = [], []
+    for chunk in _chunks(array):
+        chunk = chunk.cast(pa.large_binary())
+        if chunk.null_count:
+            chunk = chunk.fill_null(NO_TEXT)
+        _, offsets, data = chunk.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+        parts.append(np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]])
+        lengths.append(np.diff(offsets))
+    return Chunks("text", parts, offsets_of(np.concatenate(lengths)))
+
+
+def _ragged(values: pa.ChunkedArray, offsets: np.ndarray, path: tree.Path, shape: Shape, nulls: RefuseNulls) -> Any:
+    if types.is_struct(values.type):
+        children = _fields(values, path)
+        return {name: _ragged(child, offsets, tree.below(path, name), (), nulls) for name, child in children}
+    if types.is_null(values.type) and not len(values):  # every list is empty
+        values = values.cast(pa.int64())
+    parts = _arrays(values, path, nulls, shape)
+    return Ragged(parts[0], offsets) if len(parts) == 1 else Chunks("ragged", parts, offsets)
+
+
+def _arrays(array: pa.ChunkedArray, path: tree.Path, nulls: RefuseNulls, shape: Shape = ()) -> list[np.ndarray]:
+    """Return one array a chunk. Lists within become further axes, so they must be equally long."""
+    array, declared = _unwrapped(_decoded(array), path)
+    kind, shape = array.type, declared or shape
+    if not types.is_floating(kind):
+        nulls(missing := _nulls(array))
+    if not _is_list(kind) and not types.is_fixed_size_list(kind):
+        return [_numbers(chunk, path) for chunk in _chunks(array)]
+    if len(missing) and _is_list(kind):  # in rows that are not used, but without the room that they should take
+        raise _unserved(kind, path, "with nulls in rows that were filtered out; flatten_indices() drops these")
+    values, lengths = _flattened(array)
+    width = int(lengths[0]) if len(lengths) else getattr(kind, "list_size", shape[0] if shape else 0) or 0
+    if (lengths != width).any():
+        raise _unserved(kind, path, f"of {width} and of {lengths[lengths != width][0]} items, where only rows may vary")
+    counts = [len(chunk) for chunk in _chunks(array)]
+    inner = _arrays(values, path, lambda at: nulls(at // max(1, width)), shape[1:])
+    axes = declared if declared and types.is_fixed_size_list(kind) else (width, *inner[0].shape[1:])
+    return [
+        part.reshape(count, *axes) for count, part in zip(counts, inner if width else inner * len(counts), strict=True)
+    ]
+
+
+def _numbers(chunk: pa.Array, path: tree.Path) -> np.ndarray:
+    kind = chunk.type
+    if types.is_floating(kind) and chunk.null_count:
+        return chunk.to_numpy(zero_copy_only=False)  # a copy, with NaN for null
+    if types.is_floating(kind) or types.is_integer(kind):
+        dtype = np.dtype(kind.to_pandas_dtype())
+        return np.frombuffer(chunk.buffers()[1] or b"", dtype, len(chunk), chunk.offset * dtype.itemsize)
+    if types.is_boolean(kind):  # Arrow packs eight to a byte
+        return chunk.fill_null(False).to_numpy(zero_copy_only=False)
+    if types.is_time(kind):
+        whole = pa.int32() if types.is_time32(kind) else pa.int64()
+        chunk = chunk.view(whole).cast(pa.int64()).view(pa.duration(kind.unit))
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(chunk.type):
+        return microseconds(chunk.to_numpy(zero_copy_only=False))
+    raise _unserved(kind, path, "in lists, which no tensor holds" if _is_text(kind) else "which no tensor holds")

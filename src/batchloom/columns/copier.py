@@ -1,0 +1,139 @@
+"""Copying positions out of a column's parts, in two forms that give the same result.
+
+The compiled form serves contiguous arrays on the host. The portable one serves all else: it lists the position that
+each place of the result comes from, and selects these with numpy or, where numpy has no view of the values, with torch.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of, positions
+from batchloom.columns import compiled
+from batchloom.columns.arrays import NUMPY_DTYPES, Array, host_view, own_tensor, row_bytes, send, upload
+from batchloom.columns.readahead import Readahead
+
+if TYPE_CHECKING:
+    from batchloom.columns.column import Column
+
+THREAD_BYTES = 512 * 1024  # to start a thread takes about as long as to copy this
+
+
+class Copier:
+    """Copies from one column, for one pass. Results are new arrays if it is `on_host`, and else new tensors."""
+
+    def __init__(self, column: "Column") -> None:
+        self._column, self._features = column, column.features
+        self._tensors = [part for part in column.parts if isinstance(part, Tensor)]
+        self._open()
+
+    def _open(self) -> None:
+        parts = self._column.parts
+        views = [view for view in map(host_view, parts) if view is not None]
+        self.on_host, self.position_bytes = len(views) == len(parts), row_bytes(parts[0])
+        self._parts: Sequence[Array] = views if self.on_host else parts
+        self._bounds, self._dtype = self._column.part_bounds(), NUMPY_DTYPES.get(self._column.dtype)
+        self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_host else []
+        contiguous = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
+        self.is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
+        self._source = compiled.kernel.hold(tuple(views), self.position_bytes) if self.is_compiled else None
+        self._readahead = Readahead(parts, self._bounds) if contiguous and Readahead.serves(parts) else None
+
+    def _prepare(self, starts: np.ndarray, lengths: np.ndarray | int) -> None:
+        # When a tensor is sent to another process its memory moves, and numpy's view of it dangles.
+        if self._addresses and self._addresses != list(map(Tensor.data_ptr, self._tensors)):
+            self._open()
+        if self._readahead is not None:
+            self._readahead.request(starts, lengths)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like the column's `locate`, but in int64, and checked: the data may have been edited since it was made."""
+        starts, lengths = self._column.locate(rows)
+        if self._column.kind == "dense":
+            inside = starts.min() >= 0 and starts.max() < self._bounds[-1]
+        else:
+            lengths = np.ascontiguousarray(lengths, np.int64)
+            inside = starts.min() >= 0 and lengths.min() >= 0 and (self._bounds[-1] - starts - lengths).min() >= 0
+        if not inside:
+            raise ValueError(
+                f"Some rows of {self._column!r} lie outside its {self._bounds[-1]} values, so its offsets or values "
+                "were changed after it was made. Make the column anew."
+            )
+        return np.ascontiguousarray(starts, np.int64), lengths
+
+    def take(self, starts: np.ndarray) -> Array:
+        """Return the positions `starts`."""
+        self._prepare(starts, 1)
+        if self.is_compiled:
+            out = np.empty((len(starts), *self._features), self._dtype)
+            compiled.kernel.take(self._source, out, starts, _threads(out))
+            return out
+        if len(self._parts) == 1:
+            return _select(self._parts[0], starts)
+        numbers = self._part_numbers(starts)
+        order = numbers.astype(np.min_scalar_type(len(self._parts))).argsort(kind="stable")
+        within, groups = (starts - self._bounds[numbers])[order], offsets_of(np.bincount(numbers)).tolist()
+        spans = zip(self._parts, pairwise(groups), strict=False)
+        pieces = [_select(part, within[start:stop]) for part, (start, stop) in spans if start < stop]
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return _select(self._join(pieces), places)
+
+    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int, fill: Tensor) -> Array:
+        """Return `total` positions with each span at its target, and the 0-d `fill` elsewhere. The targets rise."""
+        self._prepare(starts, lengths)
+        if self.is_compiled:
+            out = np.empty((total, *self._features), self._dtype)
+            compiled.kernel.lay_out(self._source, out, starts, lengths, targets, fill.numpy().tobytes(), _threads(out))
+            return out
+        if not (used := int(lengths.sum())):
+            blank = send(fill, self._column.device).expand(total, *self._features)
+            return self._join([self._parts[0][:0], blank.numpy() if self.on_host else blank])  # keeps autograd's link
+        values = self._parts[0]
+        if len(self._parts) > 1:
+            numbers = self._part_numbers(starts)
+            spans = zip(numbers.tolist(), (starts - self._bounds[numbers]).tolist(), lengths.tolist(), strict=True)
+            values = self._join([self._parts[number][start : start + length] for number, start, length in spans])
+            starts = lengths.cumsum() - lengths
+        if used == total:
+            return _select(values, positions(starts, lengths))
+        # Each span is read with the gap before it, and the last also with the gap after it. The gaps are then filled.
+        edges = np.empty(2 * len(starts) + 2, np.int64)
+        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, targets, targets + lengths, total
+        runs = edges[1:] - edges[:-1]
+        read = runs[:-1:2] + lengths
+        read[-1] += runs[-1]
+        selected = _select(values, positions(starts - runs[:-1:2], read), clip=True)
+        is_gap = (np.arange(len(runs)) & 1 == 0).repeat(runs)
+        if isinstance(selected, np.ndarray):
+            selected[is_gap] = fill.numpy()
+            return selected
+        gaps = upload(is_gap, selected.device).view(-1, *(1 for _ in self._features))
+        return torch.where(gaps, send(fill, selected.device), selected)
+
+    def _part_numbers(self, starts: np.ndarray) -> np.ndarray:
+        return self._bounds[1:-1].searchsorted(starts, "right")
+
+    def _join(self, pieces: Sequence[Array]) -> Array:
+        if self.on_host:
+            return np.concatenate(pieces, dtype=self._dtype)
+        return torch.cat([piece if isinstance(piece, Tensor) else own_tensor(piece) for piece in pieces])
+
+
+def _threads(out: np.ndarray) -> int:
+    return min(torch.get_num_threads(), out.nbytes // THREAD_BYTES)
+
+
+def _select(values: Array, index: np.ndarray, clip: bool = False) -> Array:
+    """Return `values[index]`, contiguous and in this machine's byte order. `clip` moves a stray index inside."""
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative:
+        return values.take(index, 0, mode="clip" if clip else "raise")
+    index = index.clip(0, len(values) - 1) if clip else index
+    if isinstance(values, Tensor):
+        return values.index_select(0, upload(index, values.device))
+    # `take` would first copy the whole array.
+    return np.ascontiguousarray(values[index], dtype=values.dtype.newbyteorder("="))

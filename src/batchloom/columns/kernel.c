@@ -1,0 +1,337 @@
+/* The compiled gather: it copies spans of bytes and fills the gaps between them. copier.py has its portable twin.
+ *
+ * Nothing that Python passes is trusted. Each offset is read once and checked against its buffer before it is used.
+ * Offsets count positions, each of `width` bytes; column.py says what a position is.
+ */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__GNUC__)
+#define PREFETCH(address) __builtin_prefetch(address)
+#define INLINE static inline __attribute__((always_inline))
+#else
+#define PREFETCH(address) ((void)0)
+#define INLINE static __inline
+#endif
+
+#define SOURCE "batchloom.source"
+#define BLOCK 256       /* rows whose addresses are found before any of them is copied */
+#define AHEAD 2048      /* bytes that are requested from memory before they are needed */
+#define LINE 64         /* bytes of a cache line */
+#define PATTERN 256     /* bytes of the repeated fill value */
+#define MAX_THREADS 64
+
+typedef struct {
+    Py_ssize_t count;
+    int64_t width;
+    Py_buffer *parts;
+    int64_t *bounds; /* the first position of each part, and the end of the last */
+} Source;
+
+/* Some rows of one call, which one thread copies to the positions from `begin` to `end` of `out`. */
+typedef struct {
+    const Source *source;
+    const int64_t *starts, *lengths, *targets; /* dense rows have starts only */
+    int64_t rows, begin, end;
+    char *out;
+    const char *pattern;
+    int failed;
+    PyThread_type_lock running;
+} Job;
+
+/* Return the address of a span, or NULL if it does not lie within one part. */
+INLINE const char *find(const Source *source, int64_t start, int64_t length)
+{
+    const int64_t *bound = source->bounds;
+    for (Py_ssize_t left = source->count; left > 1; left -= left / 2)
+        bound += bound[left / 2] <= start ? left / 2 : 0;
+    if (start < bound[0] || start >= bound[1] || length > bound[1] - start)
+        return NULL;
+    return (const char *)source->parts[bound - source->bounds].buf + (start - bound[0]) * source->width;
+}
+
+INLINE void request(const char *address, int64_t bytes)
+{
+    if (bytes > AHEAD / 2) /* by then the processor has seen where this leads */
+        bytes = AHEAD / 2;
+    for (int64_t at = 0; at < bytes; at += LINE)
+        PREFETCH(address + at);
+    if (bytes > 0)
+        PREFETCH(address + bytes - 1);
+}
+
+INLINE void fill(char *out, int64_t bytes, const char *pattern)
+{
+    if (pattern == NULL) {
+        memset(out, 0, (size_t)bytes);
+        return;
+    }
+    for (; bytes > PATTERN; out += PATTERN, bytes -= PATTERN)
+        memcpy(out, pattern, PATTERN);
+    memcpy(out, pattern, (size_t)bytes);
+}
+
+/* Single numbers of one part. With a constant `width` this is a loop of loads, which the processor overlaps. */
+INLINE int copy_numbers(const Job *job, const int64_t width)
+{
+    const char *values = job->source->parts[0].buf;
+    const int64_t *starts = job->starts, rows = job->rows;
+    const uint64_t count = (uint64_t)job->source->bounds[1];
+    char *out = job->out + job->begin * width;
+    for (int64_t row = 0; row < rows; row++) {
+        const uint64_t start = (uint64_t)starts[row];
+        if (start >= count)
+            return 1;
+        memcpy(out + row * width, values + start * width, (size_t)width);
+    }
+    return 0;
+}
+
+INLINE int copy_rows(const Job *job, const int64_t width)
+{
+    const char *from[BLOCK];
+    const int64_t ahead = width > AHEAD / 32 ? AHEAD / width + 1 : 32;
+    char *out = job->out + job->begin * width;
+    for (int64_t first = 0; first < job->rows; first += BLOCK) {
+        const int64_t count = job->rows - first < BLOCK ? job->rows - first : BLOCK;
+        for (int64_t row = 0; row < count; row++) {
+            if ((from[row] = find(job->source, job->starts[first + row], 1)) == NULL)
+                return 1;
+            if (row < ahead)
+                request(from[row], width);
+        }
+        for (int64_t row = 0; row < count; row++, out += width) {
+            if (row + ahead < count)
+                request(from[row + ahead], width);
+            memcpy(out, from[row], (size_t)width);
+        }
+    }
+    return 0;
+}
+
+static int copy_dense(const Job *job)
+{
+    const int whole = job->source->count == 1;
+    switch (job->source->width) {
+    case 1: return whole ? copy_numbers(job, 1) : copy_rows(job, 1);
+    case 2: return whole ? copy_numbers(job, 2) : copy_rows(job, 2);
+    case 4: return whole ? copy_numbers(job, 4) : copy_rows(job, 4);
+    case 8: return whole ? copy_numbers(job, 8) : copy_rows(job, 8);
+    default: return copy_rows(job, job->source->width);
+    }
+}
+
+static int copy_spans(const Job *job)
+{
+    const char *from[BLOCK];
+    int64_t lengths[BLOCK], written = job->begin;
+    const int64_t width = job->source->width;
+    for (int64_t first = 0; first < job->rows; first += BLOCK) {
+        const int64_t count = job->rows - first < BLOCK ? job->rows - first : BLOCK;
+        for (int64_t row = 0; row < count; row++) {
+            const int64_t length = lengths[row] = job->lengths[first + row];
+            from[row] = length > 0 ? find(job->source, job->starts[first + row], length) : NULL;
+            if (length != 0 && from[row] == NULL)
+                return 1;
+        }
+        int64_t requested = 0, pending = 0;
+        for (int64_t row = 0; row < count; row++) {
+            const int64_t target = job->targets[first + row], length = lengths[row];
+            if (target < written || target > job->end || length > job->end - target)
+                return 1;
+            for (pending -= row ? lengths[row - 1] * width : 0; requested < count && pending < AHEAD; requested++) {
+                request(from[requested], lengths[requested] * width);
+                pending += lengths[requested] * width;
+            }
+            if (target > written)
+                fill(job->out + written * width, (target - written) * width, job->pattern);
+            if (length > 0)
+                memcpy(job->out + target * width, from[row], (size_t)(length * width));
+            written = target + length;
+        }
+    }
+    if (job->end > written)
+        fill(job->out + written * width, (job->end - written) * width, job->pattern);
+    return 0;
+}
+
+static void work(void *argument)
+{
+    Job *job = argument;
+    job->failed = job->lengths ? copy_spans(job) : copy_dense(job);
+    if (job->running)
+        PyThread_release_lock(job->running);
+}
+
+static PyObject *outside(void)
+{
+    PyErr_SetString(PyExc_ValueError, "A row lies outside its buffer.");
+    return NULL;
+}
+
+/* Share the rows of `whole` among threads, of which the caller's is one. All have finished when this returns. */
+static PyObject *run(const Job *whole, int threads)
+{
+    Job jobs[MAX_THREADS];
+    int failed = 0;
+    threads = threads > MAX_THREADS ? MAX_THREADS : threads;
+    threads = threads < 1 || threads > whole->rows ? 1 : threads;
+    for (int number = 0; number < threads; number++) {
+        const int64_t share = whole->rows / threads, first = share * number;
+        Job *job = &jobs[number];
+        *job = *whole;
+        job->rows = number == threads - 1 ? whole->rows - first : share;
+        if (number == 0)
+            continue;
+        job->starts += first;
+        job->begin = first;
+        if (whole->lengths) {
+            job->lengths += first;
+            job->targets += first;
+            job->begin = job->targets[0];
+        }
+        if (job->begin < jobs[number - 1].begin || job->begin > whole->end)
+            return outside();
+        jobs[number - 1].end = job->begin;
+    }
+    for (Job *job = jobs + 1; job < jobs + threads; job++) {
+        if ((job->running = PyThread_allocate_lock()) != NULL)
+            PyThread_acquire_lock(job->running, WAIT_LOCK);
+        if (job->running == NULL || PyThread_start_new_thread(work, job) == (unsigned long)-1)
+            work(job);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    work(jobs);
+    for (Job *job = jobs; job < jobs + threads; job++) {
+        if (job->running) {
+            PyThread_acquire_lock(job->running, WAIT_LOCK);
+            PyThread_release_lock(job->running);
+            PyThread_free_lock(job->running);
+        }
+        failed |= job->failed;
+    }
+    Py_END_ALLOW_THREADS
+    return failed ? outside() : Py_NewRef(Py_None);
+}
+
+static int holds_integers(const Py_buffer *buffer, Py_ssize_t count)
+{
+    if (buffer->len == count * 8 && (count == 0 || (uintptr_t)buffer->buf % 8 == 0))
+        return 1;
+    PyErr_SetString(PyExc_ValueError, "Offsets must be aligned int64 arrays of one length.");
+    return 0;
+}
+
+static void release(Source *source)
+{
+    for (Py_ssize_t number = 0; number < source->count; number++)
+        PyBuffer_Release(&source->parts[number]);
+    PyMem_Free(source->parts);
+    PyMem_Free(source->bounds);
+    PyMem_Free(source);
+}
+
+static void release_capsule(PyObject *capsule)
+{
+    release(PyCapsule_GetPointer(capsule, SOURCE));
+}
+
+static PyObject *hold(PyObject *module, PyObject *arguments)
+{
+    PyObject *parts, *capsule = NULL;
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(arguments, "O!n", &PyTuple_Type, &parts, &width))
+        return NULL;
+    const Py_ssize_t count = PyTuple_Size(parts);
+    if (count < 1 || width < 1)
+        return PyErr_Format(PyExc_ValueError, "Got %zd parts with positions of %zd bytes.", count, width);
+    Source *source = PyMem_Calloc(1, sizeof(Source));
+    if (source == NULL)
+        return PyErr_NoMemory();
+    source->width = width;
+    source->parts = PyMem_Calloc((size_t)count, sizeof(Py_buffer));
+    source->bounds = PyMem_Calloc((size_t)count + 1, sizeof(int64_t));
+    if (source->parts == NULL || source->bounds == NULL) {
+        release(source);
+        return PyErr_NoMemory();
+    }
+    for (Py_ssize_t number = 0; number < count; number++, source->count++) {
+        if (PyObject_GetBuffer(PyTuple_GetItem(parts, number), &source->parts[number], PyBUF_SIMPLE) < 0)
+            break;
+        source->bounds[number + 1] = source->bounds[number] + source->parts[number].len / width;
+    }
+    if (source->count < count || (capsule = PyCapsule_New(source, SOURCE, release_capsule)) == NULL)
+        release(source);
+    return capsule;
+}
+
+static PyObject *take(PyObject *module, PyObject *arguments)
+{
+    PyObject *capsule, *result = NULL;
+    Py_buffer out, starts;
+    int threads;
+    if (!PyArg_ParseTuple(arguments, "Ow*y*i", &capsule, &out, &starts, &threads))
+        return NULL;
+    const Source *source = PyCapsule_GetPointer(capsule, SOURCE);
+    if (source && holds_integers(&starts, out.len / source->width)) {
+        const int64_t rows = starts.len / 8;
+        const Job job = {.source = source, .starts = starts.buf, .rows = rows, .end = rows, .out = out.buf};
+        result = run(&job, threads);
+    }
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&starts);
+    return result;
+}
+
+static PyObject *lay_out(PyObject *module, PyObject *arguments)
+{
+    PyObject *capsule, *result = NULL;
+    Py_buffer out, starts, lengths, targets;
+    const char *value;
+    char pattern[PATTERN];
+    Py_ssize_t size;
+    int threads, zero = 1;
+    if (!PyArg_ParseTuple(arguments, "Ow*y*y*y*y#i", &capsule, &out, &starts, &lengths, &targets, &value, &size,
+                          &threads))
+        return NULL;
+    const Source *source = PyCapsule_GetPointer(capsule, SOURCE);
+    const Py_ssize_t rows = starts.len / 8;
+    if (size < 1 || PATTERN % size)
+        PyErr_Format(PyExc_ValueError, "Cannot fill with a value of %zd bytes.", size);
+    else if (source && holds_integers(&starts, rows) && holds_integers(&lengths, rows) &&
+             holds_integers(&targets, rows)) {
+        for (Py_ssize_t at = 0; at < size; at++)
+            zero &= value[at] == 0;
+        for (Py_ssize_t at = 0; !zero && at < PATTERN; at += size)
+            memcpy(pattern + at, value, (size_t)size);
+        const Job job = {.source = source, .starts = starts.buf, .lengths = lengths.buf, .targets = targets.buf,
+                         .rows = rows, .end = out.len / source->width, .out = out.buf,
+                         .pattern = zero ? NULL : pattern};
+        result = run(&job, threads);
+    }
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&starts);
+    PyBuffer_Release(&lengths);
+    PyBuffer_Release(&targets);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"hold", hold, METH_VARARGS,
+     "hold(parts, width): return a source over a tuple of contiguous buffers, with positions of `width` bytes."},
+    {"take", take, METH_VARARGS,
+     "take(source, out, starts, threads): copy one position for each start, end to end."},
+    {"lay_out", lay_out, METH_VARARGS,
+     "lay_out(source, out, starts, lengths, targets, fill, threads): copy spans to rising targets, and fill the rest."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "kernel", .m_methods = functions};
+
+PyMODINIT_FUNC PyInit_kernel(void)
+{
+    return PyModuleDef_Init(&definition);
+}

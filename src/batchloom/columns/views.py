@@ -1,0 +1,79 @@
+"""`take_rows` and `concat_rows`: other rows over the same values."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from batchloom._spans import offsets_of
+from batchloom.columns import tree
+from batchloom.columns.chunks import Chunks, Rebuilt
+from batchloom.columns.column import Column, Picked, Spans, as_column, as_sequences, ones, row_numbers
+from batchloom.columns.convert import usable
+from batchloom.columns.rows import Data, common_length
+
+
+def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:
+    """Return some rows of the data, in the same containers. No value is copied, so later edits of the data show.
+
+    Args:
+        data: Anything that `TensorLoader` takes. A table or frame gives a dict.
+        rows: Row numbers in any order, which may repeat; one boolean for each row; or a slice.
+
+    >>> take_rows({"name": ["a", "b", "c"]}, [2, 0])["name"].tolist()
+    ['c', 'a']
+    """
+    data = usable(data)
+    numbers = row_numbers(rows, common_length(data))
+    return tree.fold(data, lambda leaf, path: Picked(as_column(leaf), numbers))
+
+
+def concat_rows(parts: Iterable[Data]) -> Any:
+    """Return the rows of several data sets, one set after another. No value is copied.
+
+    Args:
+        parts: Data sets that `TensorLoader` takes, with the same fields, dtypes and feature axes.
+
+    >>> concat_rows([np.arange(2), np.arange(3)]).tolist()
+    [0, 1, 0, 1, 2]
+    """
+    if isinstance(parts, Mapping | Column) or hasattr(parts, "shape"):
+        raise TypeError(f"concat_rows got one {type(parts).__name__}. Give a list of data sets.")
+    given = [usable(part) for part in parts]
+    if not given:
+        raise ValueError("concat_rows got no parts. Give at least one data set.")
+    filled = {number: part for number, part in enumerate(given) if common_length(part)} or {0: given[0]}
+
+    def join(leaves: Sequence[Any], path: tree.Path) -> Column:
+        columns = [as_column(leaf, tree.name(path)) for leaf in leaves]
+        if any(column.ragged for column in columns):  # one part's rows may happen to be equally long
+            columns = list(map(as_sequences, columns))
+        forms = [f"{column.form} on {column.device}" for column in columns]
+        for number, form in zip(filled, forms, strict=True):
+            if form != forms[0]:
+                raise ValueError(
+                    f"{tree.name(path)} is {forms[0]} in part {min(filled)}, but {form} in part {number}. "
+                    "Convert one of them."
+                )
+        return _joined(columns)
+
+    return tree.fold_many(list(filled.values()), join)
+
+
+def _joined(columns: Sequence[Column]) -> Column:
+    kind, parts = columns[0].kind, [part for column in columns for part in column.parts]
+    rows = offsets_of([len(column) for column in columns])
+    starts, lengths, base = np.empty(rows[-1], np.int64), np.empty(rows[-1], np.int64), 0
+    for column, first, stop in zip(columns, rows[:-1], rows[1:], strict=True):
+        starts[first:stop], lengths[first:stop] = column.locate(np.arange(len(column)))
+        starts[first:stop] += base
+        base += column.part_bounds()[-1]
+    offsets = offsets_of(lengths)
+    joined: Column
+    if offsets[-1] == base and np.array_equal(starts, offsets[:-1]):  # all rows in order, which takes less room
+        joined = Chunks(kind, parts, None if kind == "dense" else offsets)
+    else:
+        joined = Spans(kind, parts, starts, ones(len(starts)) if kind == "dense" else lengths)
+    return Rebuilt(joined, _joined, columns)
