@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from batchloom.sources.options import TASKS, choice
 
 UNSEEN, FIRST_ID = 1, 2
 
 
-@dataclass(frozen=True)
+# Neither class is frozen: Lightning's loggers refuse a frozen dataclass among a model's hyperparameters.
+@dataclass(unsafe_hash=True)
 class Input:
     """One input column of a source.
 
@@ -28,7 +31,7 @@ class Input:
         choice(f"The kind of the input {self.name!r}", self.kind, ("numbers", "ids", "edges"))
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(unsafe_hash=True, init=False)
 class Schema:
     """The columns of a source's splits: its inputs, and "target" wherever the rows have one.
 
@@ -60,13 +63,14 @@ class Schema:
         target_mean: float = 0.0,
         target_scale: float = 1.0,
     ) -> None:
-        vars(self).update(
-            task=choice("task", task, TASKS),
-            inputs=tuple(map(_as_input, inputs)),
-            labels=tuple(map(str, labels)),
-            target_mean=float(target_mean),
-            target_scale=float(target_scale),
-        )
+        self.task = choice("task", task, TASKS)
+        self.inputs = tuple(map(_as_input, inputs))
+        self.labels = tuple(map(str, labels))
+        self.target_mean, self.target_scale = float(target_mean), float(target_scale)
+
+
+# A model that calls save_hyperparameters() puts its schema into each checkpoint, under these classes' full names.
+torch.serialization.add_safe_globals([Input, Schema])
 
 
 def _as_input(given: Input | Mapping[str, Any]) -> Input:
