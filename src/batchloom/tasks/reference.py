@@ -1,5 +1,6 @@
 """The LightningModule that the commands train."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import asdict
 from numbers import Real
@@ -16,6 +17,8 @@ from batchloom.sources.schema import Schema
 from batchloom.tasks.items import items
 from batchloom.tasks.network import Network
 
+log = logging.getLogger(__name__)
+
 Batch = Mapping[str, Any]
 
 
@@ -25,7 +28,8 @@ class ReferenceTask(LightningModule):
     Train it with one of batchloom's DataModules, whose `loss_weight` it applies.
 
     It logs `train/loss` and, for `val` and `test`, `loss` with `accuracy` (per token when tagging) or with `rmse` and
-    `mae` in the file's units. A label that training never saw counts as wrong, and stays out of the loss.
+    `mae` in the file's units. A label that training never saw counts as wrong, and stays out of the loss;
+    where no label is known, there is no loss.
 
     Args:
         schema: What `source.schema()` returns, or its fields as a mapping.
@@ -36,6 +40,8 @@ class ReferenceTask(LightningModule):
             so a finished run can be resumed with more epochs.
         weight_decay: That of AdamW.
     """
+
+    predicts_every_class = False  # whether predict_step also returns the "probabilities" of all classes
 
     def __init__(
         self,
@@ -96,9 +102,11 @@ class ReferenceTask(LightningModule):
         if self.schema.task == "regression":
             # MPS has no float64.
             return {"prediction": output[:, 0].cpu().double() * self.schema.target_scale + self.schema.target_mean}
-        probability, prediction = output.softmax(1).max(1)
+        probabilities = output.softmax(1)
+        probability, prediction = probabilities.max(1)
         if self.schema.task == "classification":
-            return {"prediction": prediction, "probability": probability}
+            answers = {"prediction": prediction, "probability": probability}
+            return answers | {"probabilities": probabilities} if self.predicts_every_class else answers
         lengths = items(batch, self.schema, self.network.ragged[0]).lengths
         return [tags.tolist() for tags in prediction.cpu().split(lengths.tolist())]
 
@@ -157,19 +165,29 @@ class ReferenceTask(LightningModule):
             metrics["rmse"].update(predicted, actual)
             metrics["mae"].update((predicted - actual).abs())
         else:
-            metrics["loss"].update(losses, weight=(target < len(self.schema.labels)).float())
+            # Not through `weight`, which a MeanMetric that keeps NaNs ignores.
+            metrics["loss"].update(losses[target < len(self.schema.labels)])
             metrics["accuracy"].update((output.argmax(1) == target).float())
 
     def _log(self, metrics: Mapping[str, Metric]) -> None:
         for name, metric in metrics.items():
-            # `compute` has merged the ranks already. Without sync_dist, Lightning would warn that it has not.
-            self.log(name, metric.compute(), sync_dist=True, reduce_fx="max", batch_size=1)
+            if name in ("val/loss", "test/loss") and _is_empty(metric):
+                if not self.trainer.sanity_checking:
+                    log.warning("There is no %s, as training saw none of these rows' labels.", name)
+            else:
+                # `compute` has merged the ranks already. Without sync_dist, Lightning would warn that it has not.
+                self.log(name, metric.compute(), sync_dist=True, reduce_fx="max", batch_size=1)
             metric.reset()
 
 
 def _mean() -> MeanMetric:
     # By default NaNs are skipped, which would hide a run that diverged.
     return MeanMetric(nan_strategy="disable")
+
+
+def _is_empty(mean: Metric) -> bool:
+    with mean.sync_context():
+        return bool(mean.weight == 0)
 
 
 def _number(name: str, value: Any, below: float = float("inf")) -> float:
