@@ -1,11 +1,28 @@
 # Sourced by the other scripts. `prepare EXTRAS` makes .venv, installs the package into it and activates it.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
+# A .venv of the wrong version would stay, and fail at every later install. The range is that of pyproject.toml.
+check_python() {
+    local found
+    found="$("$1" --version 2>&1)" || found="not a working Python"
+    case "$found" in
+        "Python 3.11."* | "Python 3.12."* | "Python 3.13."*) ;;
+        *)
+            echo "batchloom needs Python 3.11 to 3.13, but $1 is $found." >&2
+            echo "Name another one with PYTHON, as in: PYTHON=python3.12 $0" >&2
+            exit 1
+            ;;
+    esac
+}
+
 prepare() {
     local venv="$root/.venv" stamp wanted
+    if [ ! -x "$venv/bin/python" ]; then
+        check_python "${PYTHON:-python3}"
+        "${PYTHON:-python3}" -m venv "$venv"
+    fi
     stamp="$venv/installed-${1:-base}"
     wanted="$(cat "$root/pyproject.toml" "$root/constraints.txt" "$root/src/batchloom/columns/kernel.c" | cksum)"
-    [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
     if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
         echo "Installing batchloom into $venv. This takes a few minutes, once." >&2
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
