@@ -27,6 +27,7 @@ from batchloom.sampling.samplers import BatchSampler, BucketSampler
 from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
 
 if TYPE_CHECKING:
+    from batchloom.cli.trained import load_run
     from batchloom.datamodules.family import DatasetDataModule, SourceDataModule, TensorDataModule
     from batchloom.datamodules.seeding import SeedEachStep
     from batchloom.datamodules.splits import Splits
@@ -57,6 +58,7 @@ _LAZY = {
     "TensorDataModule": "datamodules.family",
     "compare_strategies": "sampling.compare",
     "draw_comparison": "sampling.picture",
+    "load_run": "cli.trained",
 }
 
 __all__ = [
@@ -107,6 +109,7 @@ __all__ = [
     "draw_comparison",
     "iter_batches",
     "load_columns",
+    "load_run",
     "save_columns",
     "take_rows",
 ]

@@ -1,11 +1,15 @@
 """Writes files whole or not at all."""
 
+import errno
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -21,6 +25,11 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        kept = " The earlier file is unchanged." if path.exists() else ""
+        raise OSError(f"There is no room to write {path}: {error.strerror}. Free some disk space.{kept}") from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -28,6 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def write_metrics(path: Path, metrics: Mapping[str, float]) -> None:
+    """JSON has no NaN or infinity, so they are written as null."""
+    write_json(path, {name: value if math.isfinite(value) else None for name, value in metrics.items()})
 
 
 def write_json(path: Path, value: Any) -> None:

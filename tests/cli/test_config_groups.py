@@ -58,7 +58,8 @@ def assert_the_loss_fell():
 
 
 @pytest.mark.parametrize(
-    ("part", "name"), [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}")]
+    ("part", "name"),
+    [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}") if name != "own"],
 )
 def test_each_file_builds_what_it_names(part, name):
     path = ["data.source.path=my"] if name in ("arrays", "store") else []

@@ -65,10 +65,12 @@ def test_rows_with_gaps_and_unseen_values_get_a_prediction(train, table):
     assert (melon, plum) == ("melon", "plum")
 
 
-def test_a_label_that_training_never_saw_counts_as_wrong(train, table):
+def test_a_label_that_training_never_saw_counts_as_wrong_and_stays_out_of_the_loss(train, table):
     train(*table)
     Path("new.csv").write_text("size,shade,kind\n6,dark,melon\n0,dark,quince\n")
-    assert scores("run", "new.csv")["test/accuracy"] == 0.5
+    Path("known.csv").write_text("size,shade,kind\n6,dark,melon\n")
+    loss = scores("run", "known.csv")["test/loss"]
+    assert scores("run", "new.csv") == {"test/accuracy": 0.5, "test/loss": pytest.approx(loss, rel=1e-3)}
 
 
 def test_regression_predicts_in_the_files_units(train, table):
@@ -115,7 +117,7 @@ def test_eval_says_when_the_data_has_changed(train, table, capsys):
     train(*table)
     write_rows("fruit.csv", rows_of("fruit.csv")[1:])
     evaluate.main(["run"])
-    assert "The data has changed" in capsys.readouterr().out
+    assert "The data has changed" in capsys.readouterr().err
 
 
 class Trap:
@@ -156,3 +158,15 @@ def test_mistakes_print_their_cause_and_lose_nothing(train, table, refusal):
         assert cause in refusal(command.main, *arguments.split()), arguments
     assert {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()} == before
     assert not Path("sprung").exists()
+
+
+def test_predictions_carry_input_columns_and_every_probability(train, table, refusal):
+    train(*table)
+    Path("new.csv").write_text("id,size,shade,prediction\n007,6,dark,=A1\n,0,pale,NA\n")
+    assert "no column 'name'" in refusal(predict.main, "run", "new.csv", "--keep", "name")
+    predict.main(["run", "new.csv", "--keep", "id", "--keep", "prediction", "--probabilities"])
+    melon, plum = rows_of("predictions.csv")
+    assert list(melon.values())[:4] == ["1", "007", "'=A1", "melon"]
+    assert list(plum.values())[:4] == ["2", "", "NA", "plum"]
+    assert list(melon)[4:] == ["probability", "probability_melon", "probability_pear", "probability_plum"]
+    assert (melon["probability_melon"], plum["probability_plum"]) == (melon["probability"], plum["probability"])

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,13 @@ def test_bundled_experiments_learn(train, capsys, experiment, least):
     assert ("synthetic" in said.out) == (experiment == "graph")
 
 
-def test_a_run_shows_progress_and_writes_only_its_own_folder(table, capsys):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_run_shows_progress_and_writes_only_its_own_folder(table, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     main(table)
     said = capsys.readouterr()
-    assert "Epoch 3" in said.out and "Warning" not in said.out + said.err
+    assert "epoch 3  train/loss" in said.out and "Warning" not in said.out + said.err
+    assert ("Epoch 3" in said.out) == ("\r" in said.out) == terminal
     (folder,) = Path("runs").iterdir()
     names = ["checkpoints/best.ckpt", "checkpoints/last.ckpt", "config.yaml", "history.csv", "metrics.json", "run.json"]
     assert sorted(contents(".")) == [Path("fruit.csv"), *(folder / name for name in names)]
@@ -162,8 +166,14 @@ def test_an_interrupted_write_leaves_the_earlier_file():
     [
         ("experiment=nope", "tabular"),
         ("data/sampler=nope", "length_buckets"),
-        ("data.batchsize=3", "batchsize"),
-        ("+epochs=3", "no setting 'epochs'"),
+        ("data.batchsize=3", "no setting 'data.batchsize'. Did you mean 'data.batch_size'?"),
+        ("max_epochs=3", "Did you mean 'trainer.max_epochs'?"),
+        ("data/samplr=standard", "Did you mean 'data/sampler'?"),
+        ("+sede=3", "no setting 'sede'. Did you mean 'seed'?"),
+        ("monitor=val/f1", "monitor_mode=max"),
+        ("monitor=val_loss", "the model logged ['val/accuracy', 'val/loss']"),
+        ("ckpt_path=last", "hydra.run.dir=FOLDER"),
+        ("model.width=1000000000000000", "not enough memory"),
         ("data.batch_size=0", "batch_size must be at least 1"),
         ("data.batch_size=1e3", "batch_size must be an integer"),
         ("data.sampler.drop_last=no", "drop_last must be True or False"),
@@ -194,7 +204,7 @@ def test_an_interrupted_write_leaves_the_earlier_file():
         ("trainer.accumulate_grad_batches=0", "accumulate_grad_batches"),
         ("+trainer.val_check_interval=0", "val_check_interval must be above 0"),
         ("+trainer.callbacks=3", "trainer.callbacks must be a config"),
-        ("+trainer.epochs=2", "epochs"),
+        ("+trainer.max_tme=2", "Did you mean 'trainer.max_time'?"),
         ("ckpt_path=none.ckpt", "no checkpoint"),
         ("ckpt_path=fruit.csv", "not a checkpoint"),
         ("repeat=none", "batchloom-train wrote"),

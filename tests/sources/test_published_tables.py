@@ -110,3 +110,11 @@ def test_a_frame_keeps_its_order_lists_and_categories(plain):
     assert plain(source) == {"train": {"0": [[2, 3], [], [3]], "target": [1, 0, 1]}}
     with pytest.raises(ValueError, match="holds 'big' in row 2 of the Table given as path"):
         TableSource(pa.table({"size": ["1", "big"], "kind": ["a", "b"]}), numeric="size", target="kind").splits()
+
+
+def test_a_group_has_the_input_values_that_are_constant_in_it(uncut):
+    text = "visit,site,size,kind\nb,01,1,x\n,9,2,x\na,02,3,y\nb,01,4,x\n"
+    whole = uncut(text, numeric="size", group_by="visit").for_file(None, "predict")
+    assert whole.row_names() | whole.input_values(["site"]) == {"visit": ["b", "a"], "site": ["01", "02"]}
+    with pytest.raises(ValueError, match="'size' changes within a group, in line 5"):
+        whole.input_values(["size"])

@@ -3,29 +3,45 @@
 import inspect
 import os
 import re
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from hydra.utils import instantiate, to_absolute_path
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.callbacks import TQDMProgressBar
 
 import batchloom
+from batchloom.cli.mistakes import no_such_setting
 from batchloom.sources.base import Source
 
 _ANNOTATIONS = {str: ("str", "Literal"), float: ("float",), int: ("int", "float", "bool", "Literal")}
 _WANTED = {"bool": "true or false", "float": "a number", "int": "a whole number", "str": "a word"}
 
 
-def build(config: Mapping[str, Any], **objects: Any) -> Any:
+def _build(key: str, config: Mapping[str, Any], **objects: Any) -> Any:
     # Passed to `instantiate` itself, dataclasses and containers would be rebuilt as configs.
-    return instantiate(config, _partial_=True, _convert_="all")(**objects)
+    make = instantiate(config, _partial_=True, _convert_="all")
+    check_arguments(key, make.func, make.keywords)
+    return make(**objects)
+
+
+def check_arguments(key: str, factory: Callable[..., Any], given: Iterable[str]) -> None:
+    """Refuse a setting below `key` that `factory` has no argument for."""
+    parameters = inspect.signature(factory).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in given:
+        if name not in parameters:
+            known = [f"{key}.{known}" for known in parameters]
+            raise no_such_setting(f"{key}.{name}", known, f"{factory.__name__} has no such argument.")
 
 
 def build_source(data: Mapping[str, Any]) -> Source:
     if not data.get("source"):
         raise ValueError("No data was chosen. Add an experiment, such as experiment=tabular, or data/source=table.")
-    return build(data["source"])
+    return _build("data.source", data["source"])
 
 
 def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
@@ -33,25 +49,32 @@ def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
     options = {name: value for name, value in data.items() if name != "source"}
     kind = options["_target_"]
     if kind not in ("batchloom.TensorDataModule", "batchloom.DatasetDataModule"):
-        return build(options, source=source)
+        return _build("data", options, source=source)
     given = source.splits()
     if kind == "batchloom.DatasetDataModule":
         given = {name: batchloom.Rows(columns) for name, columns in given.items()}
     if options.get("weights") == "balanced":
         given = {**given, "weights": batchloom.balanced_weights(source.classes())}
-    return build(options, **given)
+    return _build("data", options, **given)
 
 
 def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
     """Build the Trainer, with the callbacks and plugins of `config` before the given ones."""
     _check_trainer(config)
     make = instantiate(config, _partial_=True, _convert_="all")
+    check_arguments("trainer", make.func, make.keywords)
     for name in ("callbacks", "plugins"):
         own = make.keywords.get(name) or []
         objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
     if config.get("accelerator") == "auto" and "ddp" in str(config.get("strategy")) and MPSAccelerator.is_available():
         objects["accelerator"] = "cpu"  # Lightning would choose a Mac's GPU, and then refuse DDP on it.
     return make(**objects)
+
+
+def progress_bars() -> list[Callback]:
+    """Return a bar for a terminal. In a log file, each of its redraws would stay."""
+    # Drawing the bar at every step would cost as much as a step of a small model.
+    return [TQDMProgressBar(refresh_rate=20)] if sys.stdout.isatty() else []
 
 
 def _check_trainer(config: Mapping[str, Any]) -> None:
@@ -83,25 +106,3 @@ def with_absolute_paths(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_path(name: str) -> bool:
     return name == "path" or name.endswith("_path")
-
-
-def check_stored(config: Any, origin: object, allowed: Collection[str] = ()) -> None:
-    """Refuse stored settings that would run code other than our classes: they may come from anyone."""
-    if isinstance(config, Mapping):
-        target = config.get("_target_", "lightning.Trainer")
-        if target != "lightning.Trainer" and not _is_our_class(target) and str(target) not in allowed:
-            raise ValueError(
-                f"{origin} asks to run {target!r}, which is not one of batchloom's classes. The commands run other"
-                " code only where batchloom-train's own command line names it, as KEY._target_=NAME."
-            )
-        config = list(config.values())
-    if isinstance(config, list | tuple):
-        for value in config:
-            check_stored(value, origin, allowed)
-    elif isinstance(config, str) and "${" in config:
-        raise ValueError(f"{origin} holds the interpolation {config!r}, but stored settings must be plain values.")
-
-
-def _is_our_class(target: Any) -> bool:
-    package, _, name = str(target).partition(".")
-    return package == "batchloom" and name in batchloom.__all__ and isinstance(getattr(batchloom, name), type)

@@ -1,5 +1,6 @@
 """Reads and writes checkpoints. Each holds its run's settings and preprocessing, and none can run code when loaded."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from batchloom._files import replacing
 from batchloom.cli.run_folder import FORMAT, RunFolder, check_format
+from batchloom.sources.base import Source, hash_splits
+
+
+def hash_training_rows(source: Source) -> str:
+    return hash_splits({"train": source.splits()["train"]})
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -45,8 +51,23 @@ class CheckpointFiles(TorchCheckpointIO):
         self.record = {"format": FORMAT, **record}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoint = {**checkpoint, "batchloom": self.record}
+        if saved := checkpoint.get("hyper_parameters"):
+            # One object among them would make the file unreadable. The commands build the model from its settings.
+            checkpoint["hyper_parameters"] = {name: value for name, value in saved.items() if _loads_safely(value)}
         with replacing(Path(path)) as draft, draft.open("wb") as file:
-            torch.save({**checkpoint, "batchloom": self.record}, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # When a write fails, torch fails again as it closes the archive, and so hides the cause.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return read_checkpoint(Path(path))
+
+
+def _loads_safely(value: Any) -> bool:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return not torch.serialization.get_unsafe_globals_in_checkpoint(buffer)

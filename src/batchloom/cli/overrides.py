@@ -3,20 +3,28 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
+from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
-from batchloom.cli.console import exit_on_mistake, is_first_rank, say
+from batchloom.cli.console import is_first_rank, say
+from batchloom.cli.mistakes import exit_on_mistake, no_such_setting
 
 Config = dict[str, Any]
+
+_GROUPS = ("experiment", "data", "model", "trainer", "data/source", "data/sampler", "data/collate")
+_SCRATCH = "batchloom-rank-"
+_SEE_HELP = "Run the command with --help to list the settings."
 
 
 def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str, arguments: Sequence[str]) -> None:
@@ -41,16 +49,22 @@ def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str
         os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print a traceback.
         if not is_first_rank():
             # Only the first rank writes. Left alone, Hydra would make each of the others a folder of its own.
-            scratch = stack.enter_context(TemporaryDirectory())
+            scratch = stack.enter_context(TemporaryDirectory(prefix=_SCRATCH))
             elsewhere = [f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'"]
             sys.argv[1:] = sorted(arguments, key=_is_override) + elsewhere
-        hydra.main("pkg://batchloom.conf", config_name, version_base="1.3")(run)()
+        try:
+            hydra.main("pkg://batchloom.conf", config_name, version_base="1.3")(run)()
+        except ConfigCompositionException as error:
+            if not (unknown := re.match(r"Could not override '([^']+)'\.", str(error))):
+                raise
+            advice = f"{_SEE_HELP} Any other argument, such as one of the Trainer's, is added with a + in front."
+            raise no_such_setting(unknown[1], _known_settings(config_name, arguments), advice) from None
 
 
 def resolved(config: DictConfig, known: Collection[str]) -> Config:
     """Return the settings as plain values, and refuse any that the command would ignore."""
     if unknown := [name for name in config if name not in known]:
-        raise ValueError(f"There is no setting {unknown[0]!r}. Run the command with --help to list them.")
+        raise no_such_setting(str(unknown[0]), _keys(OmegaConf.to_container(config), skip=unknown), _SEE_HELP)
     if missing := sorted(set(known) - set(config)):
         raise ValueError(f"The command needs the setting {missing[0]!r}, so it cannot be removed.")
     settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -61,6 +75,41 @@ def overridden(key: str) -> bool:
     """Say whether the command line of the running job sets `key`."""
     overrides = HydraConfig.get().overrides
     return any(word.lstrip("+").startswith(f"{key}=") for word in (*overrides.task, *overrides.hydra))
+
+
+def chosen(group: str) -> str | None:
+    """Return the name of the running job's file of a config group."""
+    return HydraConfig.get().runtime.choices.get(group)
+
+
+def chooses_a_file(word: str) -> bool:
+    return word.partition("=")[0] in _GROUPS
+
+
+def named_folder(config: Config) -> Path | None:
+    """Return the job's folder if the command line names one. Unlike Hydra's own, this is the same on every rank."""
+    running = HydraConfig.get()
+    sweeps = running.mode == RunMode.MULTIRUN
+    words = [word for word in running.overrides.hydra if _SCRATCH not in word]
+    given = {each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(words)}
+    folder = given.get("hydra.sweep.dir" if sweeps and "hydra.sweep.dir" in given else "hydra.run.dir")
+    if folder is None:
+        return None
+    path = Path(to_absolute_path(str(OmegaConf.create({**config, "folder": folder}).folder)))
+    return path / str(running.sweep.subdir) if sweeps else path
+
+
+def _known_settings(config_name: str, arguments: Sequence[str]) -> list[str]:
+    with suppress(HydraException), hydra.initialize_config_module("batchloom.conf", version_base="1.3"):
+        config = hydra.compose(config_name, list(filter(chooses_a_file, arguments)))
+        return [*_GROUPS, *_keys(OmegaConf.to_container(config))]
+    return []
+
+
+def _keys(config: Any, skip: Collection[Any] = ()) -> Iterator[str]:
+    for name, value in config.items():
+        if name not in skip:
+            yield from (f"{name}.{key}" for key in _keys(value)) if isinstance(value, Mapping) else [name]
 
 
 def _is_override(word: str) -> bool:

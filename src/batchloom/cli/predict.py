@@ -1,12 +1,19 @@
 """batchloom-predict."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from batchloom import ReferenceTask
+from batchloom.cli.answers import answer_columns
+from batchloom.cli.arguments import make_parser, open_run
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.tables import choose_writer
-from batchloom.cli.trained import TrainedRun, make_parser
+from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
 
 DESCRIPTION = """\
@@ -17,6 +24,7 @@ prediction, and for classification its probability.
 
 examples:
   batchloom-predict runs/NAME new.csv
+  batchloom-predict runs/NAME new.csv --model mine.Net --keep id --probabilities
   batchloom-predict runs/NAME/checkpoints/last.ckpt new.csv --output answers.parquet
 """
 
@@ -31,26 +39,39 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="FILE",
         help="a .csv or .parquet file (default: predictions.csv)",
     )
+    parser.add_argument(
+        "--keep", metavar="COLUMN", action="append", default=[], help="copy this input column too; once for each"
+    )
+    parser.add_argument("--probabilities", action="store_true", help="add a column for each class's probability")
     options = parser.parse_intermixed_args(arguments)
     with plain_output():
         write = choose_writer(options.output)
-        run = TrainedRun(options)
-        run.check_output(options.output)
+        run = open_run(options)
+        run.check_output(options.output, options.file)
         source = run.source.for_file(options.file, "predict")
-        datamodule = run.datamodule(source)
-        predictions = datamodule.in_order(run.trainer().predict(run.model, datamodule=datamodule))
-        answers = _answers(predictions, source.schema())
-        rows = len(answers["prediction"])
-        names: dict[str, Any] = source.row_names() or {"row": list(range(1, rows + 1))}
-        names = {f"input_{name}" if name in answers else name: values for name, values in names.items()}
-        write(options.output, names | answers)
+        schema = _schema_if_any(source)
+        _prepare(run.model, schema, options.probabilities)
+        kept = source.input_values(options.keep) if options.keep else {}
+        datamodule = run.datamodule(source, "predict", options.batch_size)
+        predictions = datamodule.in_order(run.trainer(options.accelerator).predict(run.model, datamodule=datamodule))
+        answers = answer_columns(predictions, schema, options.probabilities)
+        rows = len(next(iter(answers.values())))
+        names: dict[str, list[Any]] = source.row_names() or {"row": list(range(1, rows + 1))}
+        inputs = {f"input_{name}" if name in answers else name: values for name, values in {**names, **kept}.items()}
+        write(options.output, inputs | answers)
         say(f"Wrote {rows:,} predictions to {options.output}")
 
 
-def _answers(predictions: Any, schema: Schema) -> dict[str, list[Any]]:
-    if schema.task == "tagging":
-        return {"prediction": [[schema.labels[tag] for tag in tags] for tags in predictions]}
-    answers = {name: values.tolist() for name, values in predictions.items()}
-    if schema.task == "classification":
-        answers["prediction"] = [schema.labels[label] for label in answers["prediction"]]
-    return answers
+def _schema_if_any(source: Source) -> Schema | None:
+    with suppress(ValueError, OSError):  # A user's own model may read columns that no schema describes.
+        return source.schema()
+    return None
+
+
+def _prepare(model: LightningModule, schema: Schema | None, every_class: bool) -> None:
+    if not (is_overridden("predict_step", model) or is_overridden("forward", model)):
+        raise ValueError(f"{type(model).__name__} has no predict_step or forward. Add one that takes a batch.")
+    if every_class and (schema is None or schema.task != "classification"):
+        raise ValueError("--probabilities needs one class a row, but this run is no classification. Leave it out.")
+    if isinstance(model, ReferenceTask):
+        model.predicts_every_class = every_class

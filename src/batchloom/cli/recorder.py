@@ -1,7 +1,9 @@
 """The callback that fills a run folder while the model trains."""
 
+import logging
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict
 from time import perf_counter, process_time
 from typing import Any
@@ -11,7 +13,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from batchloom._checks import integer
+from batchloom.cli.console import say
+from batchloom.cli.monitor import Monitor, Score
 from batchloom.cli.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _STATE = ("history", "best_score", "best_weights", "seconds", "cpu_seconds", "mid_epoch")
 
@@ -23,16 +29,19 @@ class Recorder(Checkpoint):
     whole run, which `ModelCheckpoint` would forget, and ranks need no shared file system.
     """
 
-    def __init__(self, folder: RunFolder, config: Mapping[str, Any], data_hash: str) -> None:
-        self._folder, self._config, self._data_hash = folder, config, data_hash
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        self._folder, self._config, self._facts = folder, config, facts
+        self._monitor = Monitor(config["monitor"], config["monitor_mode"])
         self._every = integer("checkpoint_every", config["checkpoint_every"])
         self._begun = False
         self.history: list[dict[str, float]] = []
-        self.best_score: tuple[float, float] | None = None
-        self.best_weights: dict[str, Tensor] = {}
+        self.best_score: Score | None = None
+        self.best_weights: dict[str, Any] = {}
         self.seconds = self.cpu_seconds = 0.0  # spent on training batches, their loading included
         self.mid_epoch = False
         self._validation: dict[str, float] = {}
+        self._before_validation: dict[str, Any] = {}
+        self._validation_names: set[str] = set()
         self._step = self._saved_step = 0
         self._clock = _clock()
 
@@ -55,32 +64,46 @@ class Recorder(Checkpoint):
         self._begin(trainer)
         self.mid_epoch = batch_idx + 1 < trainer.num_training_batches
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
-        due = self._step - self._saved_step >= self._every
+        # Ranks get a signal at different moments, and one that saved alone would wait for the others.
+        terminated = trainer.received_sigterm and trainer.world_size == 1
+        due = terminated or self._step - self._saved_step >= self._every
         stops = trainer.should_stop or self._step == trainer.max_steps
         # A resumed run would lose the gradients of an open accumulation window.
         if self.mid_epoch and (stops or (stepped and due)):
             self._save_last(trainer)
         self._clock = _clock()
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before_validation = dict(trainer.callback_metrics)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         self._begin(trainer)
-        self._validation = metrics = _logged(trainer, "val/")
-        score = metrics.get("val/accuracy", 0.0), -metrics["val/loss"]
-        if self.best_score is None or score > self.best_score:
-            self.best_score = score
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
-            trainer.save_checkpoint(self._folder.best, weights_only=False)
+        # Lightning keeps all metrics in one dict. Those of validation are the ones that it has just replaced.
+        before = self._before_validation
+        fresh = [name for name, value in trainer.callback_metrics.items() if value is not before.get(name)]
+        self._validation_names.update(fresh)
+        self._validation = _logged(trainer, fresh)
+        if self.best_score is None and self._monitor.is_blind(self._validation):
+            log.warning(
+                "The model logged neither val/loss nor val_loss, so best.ckpt holds the latest weights. To choose "
+                "them by one of %s, set monitor.",
+                fresh,
+            )
+        self._keep_if_best(trainer, pl_module, self._validation)
         self._clock = _clock()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics, self._validation = _logged(trainer, "train/") | self._validation, {}
+        training = [name for name in trainer.callback_metrics if name not in self._validation_names]
+        metrics, self._validation = _logged(trainer, training) | self._validation, {}
         self.history.append({"epoch": trainer.current_epoch, "step": trainer.global_step, **metrics})
         if trainer.is_global_zero:
             self._folder.write_history(self.history)
             scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-            pl_module.print(f"epoch {trainer.current_epoch}  {scores}")
+            (pl_module.print if trainer.progress_bar_callback else say)(f"epoch {trainer.current_epoch}  {scores}")
+        if self._monitor.name is not None and not trainer.enable_validation:
+            self._keep_if_best(trainer, pl_module, metrics)
         # Where a stop cut the epoch short, keep the batch's checkpoint: its history lacks this partial epoch.
         if not self.mid_epoch:
             self._save_last(trainer)
@@ -101,8 +124,16 @@ class Recorder(Checkpoint):
         """Record the settings, but not before a batch has run: a resume that is refused must leave them alone."""
         if not self._begun and trainer.is_global_zero:
             loader = trainer.datamodule._training_loader()  # type: ignore[attr-defined]
-            self._folder.begin(self._config, data_hash=self._data_hash, plan=asdict(loader.sampler.report()))
+            self._folder.begin(self._config, **self._facts, plan=asdict(loader.sampler.report()))
         self._begun = True
+
+    def _keep_if_best(self, trainer: Trainer, pl_module: LightningModule, metrics: Mapping[str, float]) -> None:
+        # A metric that was logged without sync_dist differs between ranks, but all must save or none.
+        score = trainer.strategy.broadcast(self._monitor.score(metrics, trainer.global_step))
+        if self.best_score is None or score > self.best_score:
+            self.best_score = score
+            self.best_weights = {name: _copy_to_cpu(value) for name, value in pl_module.state_dict().items()}
+            trainer.save_checkpoint(self._folder.best, weights_only=False)
 
     def _save_last(self, trainer: Trainer) -> None:
         self._saved_step = trainer.global_step
@@ -113,8 +144,15 @@ def _clock() -> tuple[float, float]:
     return perf_counter(), process_time()
 
 
-def _logged(trainer: Trainer, prefix: str) -> dict[str, float]:
-    metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith(prefix)}
-    if not all(map(math.isfinite, metrics.values())):
-        raise ValueError(f"Training diverged in epoch {trainer.current_epoch}: {metrics}. Lower model.lr.")
+def _copy_to_cpu(value: Any) -> Any:
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
+
+
+def _logged(trainer: Trainer, names: list[str]) -> dict[str, float]:
+    metrics = {name: float(trainer.callback_metrics[name]) for name in names}
+    if not all(math.isfinite(value) for name, value in metrics.items() if "loss" in name):
+        raise ValueError(
+            f"Training diverged in epoch {trainer.current_epoch}: {metrics}. Lower the learning rate, which for the "
+            "reference model is model.lr."
+        )
     return metrics

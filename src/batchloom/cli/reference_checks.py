@@ -9,13 +9,11 @@ _LISTS = ("Append", "AsList", "collate_with_padding")
 _PLAIN_PAD = {"_target_": "batchloom.Pad"}
 
 
-def check_collate(config: Mapping[str, Any], schema: Schema) -> None:
-    if config["model"]["_target_"] != "batchloom.ReferenceTask":
-        return
-    collate = config["data"].get("collate") or _PLAIN_PAD
+def check_collate(data: Mapping[str, Any], schema: Schema) -> None:
+    collate = data.get("collate") or _PLAIN_PAD
     ragged = [column.name for column in schema.inputs if column.ragged]
     graph = any(column.kind == "edges" for column in schema.inputs)
-    if graph and "Packing" in _kind(config["data"].get("sampler") or {}) and not config["data"].get("collate"):
+    if graph and "Packing" in _kind(data.get("sampler") or {}) and not data.get("collate"):
         raise ValueError("Nodes and edges cannot share packs. Add data/collate=graphs, or choose another sampler.")
     grouped = _kind(collate) == "Group"
     parts = [part for part in collate.values() if isinstance(part, Mapping)] if grouped else [collate]

@@ -44,18 +44,24 @@ class RunFolder:
         self.last = self.checkpoints / "last.ckpt"
         self.files = (self.record, self.config, self.history, self.metrics, self.best, self.last)
 
-    def check_free(self) -> None:
-        for file in (*self.files, self.checkpoints):
-            if file.exists():
-                raise ValueError(
-                    f"{self.path} already holds {file.name}, and no run overwrites another. Choose another folder"
-                    f" with hydra.run.dir=FOLDER, or continue that run with repeat={self.path} ckpt_path={self.last}."
-                )
+    def check_free(self, may_be_begun: bool = False) -> None:
+        """With `may_be_begun`, a run that was killed before its first last.ckpt does not count."""
+        for file in (self.metrics, self.last) if may_be_begun else (*self.files, self.checkpoints):
+            if not file.exists():
+                continue
+            advice = "Choose another folder with hydra.run.dir=FOLDER"
+            if self.last.exists():
+                advice += ", or continue that run by adding ckpt_path=last"
+            elif not self.metrics.exists():
+                advice += ". That run saved nothing to resume from: if it has ended, ckpt_path=last starts it afresh"
+            raise ValueError(f"{self.path} already holds {file.name}, and no run overwrites another. {advice}.")
 
-    def claim(self) -> None:
-        self.check_free()
+    def claim(self, may_be_begun: bool) -> None:
+        self.check_free(may_be_begun)
         # Of two runs that start at once, only one can make this.
-        self.checkpoints.mkdir()
+        self.checkpoints.mkdir(exist_ok=may_be_begun)
+        for file in self.files:
+            file.unlink(missing_ok=True)
 
     def release(self) -> None:
         """Undo `claim` and `begin` if the run has saved nothing, so that a corrected command can use the folder."""

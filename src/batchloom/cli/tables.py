@@ -15,7 +15,7 @@ from batchloom._files import replacing
 Table = Mapping[str, Sequence[Any]]
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_SQL_TYPES = {int: "BIGINT", float: "DOUBLE", list: "VARCHAR[]"}
+_SQL_TYPES = {int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN"}
 
 
 def choose_writer(path: Path) -> Callable[[Path, Table], None]:
@@ -41,8 +41,15 @@ def _cell(value: Any) -> Any:
     return value
 
 
+def _sql_type(values: Sequence[Any]) -> str:
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, list):
+        return _sql_type([item for row in values for item in row or ()]) + "[]"
+    return _SQL_TYPES.get(type(first), "VARCHAR")
+
+
 def _write_parquet(path: Path, table: Table) -> None:
-    types = {str(at): _SQL_TYPES.get(type(values[0]), "VARCHAR") for at, values in enumerate(table.values())}
+    types = {str(at): _sql_type(values) for at, values in enumerate(table.values())}
     names = ", ".join(f'"{at}" AS "{name.replace(chr(34), chr(34) * 2)}"' for at, name in enumerate(table))
     # DuckDB takes Python lists in bulk only through pandas or pyarrow, so they go by way of a file.
     with replacing(path) as draft, TemporaryDirectory() as scratch, duckdb.connect() as connection:

@@ -1,28 +1,35 @@
 """batchloom-train."""
 
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer, seed_everything
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
 from batchloom import SeedEachStep, SyntheticGraphs
 from batchloom._checks import integer
-from batchloom._files import write_json
-from batchloom.cli import restart
-from batchloom.cli.build import build, build_datamodule, build_source, build_trainer, with_absolute_paths
-from batchloom.cli.checkpoints import CheckpointFiles, read_checkpoint
+from batchloom._files import write_metrics
+from batchloom.cli import models, restart
+from batchloom.cli.build import build_datamodule, build_source, build_trainer, progress_bars, with_absolute_paths
+from batchloom.cli.checkpoints import CheckpointFiles, hash_training_rows, read_checkpoint
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides
 from batchloom.cli.recorder import Recorder
 from batchloom.cli.reference_checks import check_collate
 from batchloom.cli.run_folder import RunFolder
+from batchloom.cli.stored import foreign_targets
+from batchloom.columns.rows import count_rows
 from batchloom.sources.base import Source
+from batchloom.sources.schema import Schema
 
-_KEYS = {"data", "model", "trainer", "seed", "checkpoint_every", "ckpt_path", "repeat"}
+_KEYS = {"data", "model", "trainer", "seed", "checkpoint_every", "monitor", "monitor_mode", "ckpt_path", "repeat"}
+_STEPS = {"val": "validation_step", "test": "test_step"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -42,37 +49,40 @@ def _job(config: DictConfig, path: Path) -> None:
 
 def _train(config: Config, folder: RunFolder) -> None:
     seed_everything(integer("seed", config["seed"], minimum=0), verbose=False)
-    resume, repeat = (_path(config[name]) for name in ("ckpt_path", "repeat"))
+    start_or_resume = config["ckpt_path"] == "last"
+    resume = restart.last_checkpoint(config) if start_or_resume else _path(config["ckpt_path"])
+    repeat = _path(config["repeat"])
     continues = resume is not None and resume.resolve() == folder.last.resolve()
     if not continues:
-        folder.check_free()
+        folder.check_free(may_be_begun=start_or_resume)
 
-    source = _source(config, resume, continues)
-    check_collate(config, source.schema())
+    if foreign_targets(config):
+        models.import_from_working_folder()
+    factory = models.find_model(config["model"]["_target_"])
+    config["model"] = models.without_reference_settings(config["model"], factory)
+    source, facts = _source(config, resume, continues)
+    schema = source.schema() if models.takes_schema(factory) else None
+    if schema and config["model"]["_target_"] == models.REFERENCE:
+        check_collate(config["data"], schema)
     datamodule = build_datamodule(config["data"], source)
-    model = build(config["model"], schema=source.schema())
-    record: Config = {"config": config, "data_hash": source.data_hash(), "source": source.state_dict()}
-    trainer = _trainer(config, folder, record)
+    model = models.build_model(config["model"], factory, source)
+    trainer = _trainer(config, folder, source, facts)
     if repeat:
-        restart.say_what_changed(RunFolder(repeat), record["data_hash"])
-    _introduce(source)
+        restart.say_what_changed(RunFolder(repeat), facts["data_hash"])
+    _introduce(source, schema)
 
     if is_first_rank() and not continues:
-        folder.claim()
-    say(f"Recording in {folder.path}")
-    try:
-        trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
-    finally:
-        if is_first_rank():
-            folder.release()
-
-    metrics: dict[str, float] = {}
-    for split, evaluate in (("val", trainer.validate), ("test", trainer.test)):
-        if split in source.splits():
-            for scores in evaluate(model, datamodule=datamodule, verbose=False):
-                metrics |= scores
+        folder.claim(may_be_begun=start_or_resume)
+    say(f"Resuming from {resume}, and recording in {folder.path}" if resume else f"Recording in {folder.path}")
+    with _saying_how_to_resume(folder):
+        try:
+            trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
+        finally:
+            if is_first_rank():
+                folder.release()
+        metrics = _evaluate(trainer, model, datamodule, source)
     if is_first_rank():
-        write_json(folder.metrics, metrics)
+        write_metrics(folder.metrics, metrics)
     say_metrics(metrics)
     if repeat and repeat.resolve() != folder.path.resolve():
         restart.say_if_identical(RunFolder(repeat), metrics)
@@ -83,33 +93,83 @@ def _path(value: Any) -> Path | None:
     return None if value is None else Path(str(value)).expanduser().absolute()
 
 
-def _source(config: Config, resume: Path | None, continues: bool) -> Source:
+def _source(config: Config, resume: Path | None, continues: bool) -> tuple[Source, dict[str, Any]]:
+    """Return the source, as the checkpoint fitted it if there is one, and the facts to record of it and the resume."""
     data = config["data"]
     data["source"] = with_absolute_paths(data.get("source") or {})
     source = build_source(data)
-    if resume:
-        checkpoint = read_checkpoint(resume)
-        restart.check_resumable(checkpoint, config, resume)
-        restart.check_batching(checkpoint, config, continues)
-        source.load_state_dict(checkpoint["batchloom"]["source"])
-        restart.check_same_data(checkpoint, source.data_hash(), resume)
-    return source
+    if resume is None:
+        return source, {"data_hash": source.data_hash()}
+    checkpoint = read_checkpoint(resume)
+    restart.keep_model_as_trained(checkpoint, config)
+    restart.check_resumable(checkpoint, config, resume)
+    changes = restart.check_batching(checkpoint, config, continues)
+    source.load_state_dict(checkpoint["batchloom"]["source"])
+    data_hash = source.data_hash()
+    restart.check_same_data(checkpoint, data_hash, resume)
+    return source, {"data_hash": data_hash} | ({"resumed_with": changes} if changes else {})
 
 
-def _trainer(config: Config, folder: RunFolder, record: dict[str, Any]) -> Trainer:
-    callbacks = [SeedEachStep(), Recorder(folder, config, record["data_hash"])]
-    if config["trainer"].get("enable_progress_bar", True):
-        # Drawing the bar costs as much as a step of these small models.
-        callbacks.append(TQDMProgressBar(refresh_rate=20))
+def _trainer(config: Config, folder: RunFolder, source: Source, facts: dict[str, Any]) -> Trainer:
+    if "train" not in source.splits():
+        raise ValueError(f'{type(source).__name__} has no split called "train". It has {list(source.splits())}.')
+    record = {"config": config, "source": source.state_dict(), "training_rows": hash_training_rows(source), **facts}
+    bars = progress_bars() if config["trainer"].get("enable_progress_bar", True) else []
     return build_trainer(
-        config["trainer"], default_root_dir=folder.path, callbacks=callbacks, plugins=[CheckpointFiles(record)]
+        config["trainer"],
+        default_root_dir=folder.path,
+        enable_progress_bar=bool(bars),
+        callbacks=[SeedEachStep(), Recorder(folder, config, facts), *bars],
+        plugins=[CheckpointFiles(record)],
     )
 
 
-def _introduce(source: Source) -> None:
-    schema = source.schema()
-    splits = source.splits()
-    rows = ", ".join(f"{len(splits[name]['target']):,} {name}" for name in splits if name != "predict")
-    classes = f" with {len(schema.labels)} labels" if schema.labels else ""
+def _introduce(source: Source, schema: Schema | None) -> None:
+    rows = ", ".join(
+        f"{count_rows(columns):,} {name}" for name, columns in source.splits().items() if name != "predict"
+    )
+    task = schema.task.capitalize() if schema else "Training"
+    classes = f" with {len(schema.labels)} labels" if schema and schema.labels else ""
     synthetic = " of synthetic data" if isinstance(source, SyntheticGraphs) else ""
-    say(f"{schema.task.capitalize()}{synthetic}{classes}. Rows: {rows}.")
+    say(f"{task}{synthetic}{classes}. Rows: {rows}.")
+
+
+def _evaluate(
+    trainer: Trainer, model: LightningModule, datamodule: LightningDataModule, source: Source
+) -> dict[str, float]:
+    """Return what the model logs for the val and test splits or, failing that, what it last logged in training."""
+    in_training = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    logged: dict[str, dict[str, float]] = {"val": {}, "test": {}}
+    for split, evaluate in (("val", trainer.validate), ("test", trainer.test)):
+        if split not in source.splits():
+            continue
+        if not is_overridden(_STEPS[split], model):
+            say(f"The model has no {_STEPS[split]}, so the {split} split is not measured.")
+            continue
+        for scores in evaluate(model, datamodule=datamodule, verbose=False):
+            logged[split] |= scores
+    shared = logged["val"].keys() & logged["test"].keys()
+    metrics = {
+        f"{split}/{name}" if name in shared else name: value
+        for split, scores in logged.items()
+        for name, value in scores.items()
+    }
+    return metrics or in_training
+
+
+@contextmanager
+def _saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
+    """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success."""
+    try:
+        yield
+    except SystemExit as stop:
+        advice = "It has no checkpoint to resume from."
+        if folder.last.exists():
+            advice = (
+                f"To resume from {folder.last}, add ckpt_path=last hydra.run.dir={folder.path} to the same command."
+            )
+        if is_first_rank():
+            print(f"The run was stopped before its end. {advice}", file=sys.stderr)
+        if isinstance(stop, SIGTERMException):
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise

@@ -1,94 +1,143 @@
-"""What batchloom-eval and batchloom-predict share: their arguments, and a run rebuilt from its checkpoint alone."""
+"""A run rebuilt from its checkpoint alone, for batchloom-eval, batchloom-predict and `load_run`."""
 
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+import logging
+from collections.abc import Collection, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning import LightningDataModule, LightningModule, Trainer
 
 from batchloom import Group, LengthBuckets, Pad, ReferenceTask, SourceDataModule, StandardBatches
-from batchloom._checks import integer
-from batchloom.cli.build import build_source, check_stored, is_path
-from batchloom.cli.checkpoints import find_checkpoint, read_checkpoint
-from batchloom.cli.console import say
+from batchloom._checks import optional_integer
+from batchloom.cli.build import build_datamodule, build_source, is_path, progress_bars
+from batchloom.cli.checkpoints import find_checkpoint, hash_training_rows, read_checkpoint
+from batchloom.cli.models import REFERENCE, Factory, build_model, find_model, import_from_working_folder
 from batchloom.cli.reference_checks import collate_of
 from batchloom.cli.run_folder import RunFolder
+from batchloom.cli.stored import check_stored
 from batchloom.sources.base import Source
 
-
-def make_parser(name: str, description: str, file_help: str) -> ArgumentParser:
-    parser = ArgumentParser(name, description=description, formatter_class=RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path, help="a run folder (its best checkpoint is used) or a checkpoint file")
-    parser.add_argument("file", type=Path, nargs="?", help=file_help)
-    parser.add_argument("--batch-size", type=int, metavar="ROWS", help="lower it if memory runs out")
-    parser.add_argument("--accelerator", choices=("cpu", "gpu"), default="cpu", help="where to compute (default: cpu)")
-    spelling = parser.add_argument_group("how a new table is written, where that differs from the training file")
-    spelling.add_argument("--encoding", metavar="NAME", help="such as utf-8 or cp1252")
-    spelling.add_argument("--decimal-comma", choices=("true", "false"), help="true for 1.234,5 and false for 1,234.5")
-    spelling.add_argument("--quoted", choices=("true", "false"), help="false where quotes are ordinary text")
-    return parser
+log = logging.getLogger(__name__)
 
 
-def _as_written(source: dict[str, Any], options: Namespace) -> dict[str, Any]:
-    """Return the run's source settings, with the options that say how the new file is written."""
-    flags = {name: getattr(options, name) == "true" for name in ("decimal_comma", "quoted") if getattr(options, name)}
-    given = flags | ({"encoding": options.encoding} if options.encoding else {})
-    if given and (options.file is None or source["_target_"] != "batchloom.TableSource"):
-        raise ValueError(f"--{min(given).replace('_', '-')} is for a new table file. Give one, or leave it out.")
-    if options.file and not options.encoding and source.get("encoding", "utf-8") != "utf-8":
-        say(f"Reading {options.file} as {source['encoding']}, as in training. If it is not, add --encoding NAME.")
-    return source | given
+def load_run(
+    folder: str | PathLike[str], model: type[LightningModule] | str | None = None, *, allow: Collection[str] = ()
+) -> tuple[LightningModule, LightningDataModule]:
+    """Return the model of a run of batchloom-train, on the CPU and in eval mode, and the run's DataModule.
+
+    The DataModule reads the run's data files again, with the preprocessing that was fitted then.
+
+    Args:
+        folder: A run folder, whose best checkpoint is used, or a checkpoint file.
+        model: Your own model's class, or its dotted name. Stored settings never choose code by themselves.
+        allow: The dotted names of other code of yours that the settings name, such as a source or a transform.
+    """
+    run = TrainedRun(Path(folder).expanduser(), model, [allow] if isinstance(allow, str) else allow)
+    datamodule = run.own_datamodule(run.source)
+    run.warn_if_rows_changed()
+    return run.model, datamodule
 
 
 class TrainedRun:
-    def __init__(self, options: Namespace) -> None:
-        self.options = options
-        self.path = find_checkpoint(options.run)
-        checkpoint = read_checkpoint(self.path)
-        self.record = checkpoint["batchloom"]
-        config = self.record["config"]
-        if (model := config["model"]["_target_"]) != "batchloom.ReferenceTask":
-            raise ValueError(f"{self.path} holds a {model!r}. This command runs the reference model only.")
-        self.data = config["data"]
-        check_stored(self.data["source"], self.path)
-        self.source = build_source({"source": _as_written(self.data["source"], options)})
-        self.source.load_state_dict(self.record["source"])
-        self.model = ReferenceTask(**checkpoint["hyper_parameters"])
-        self.model.load_state_dict(checkpoint["state_dict"])
-        self.precision = config["trainer"].get("precision")
+    """`written` replaces options of a table source, to read a new file that is written otherwise."""
 
-    def check_output(self, output: Path) -> None:
+    def __init__(
+        self, path: Path, model: Factory | str | None, allow: Collection[str], written: Mapping[str, Any] | None = None
+    ) -> None:
+        self.path, self._allow = find_checkpoint(path), allow
+        checkpoint = read_checkpoint(self.path)
+        self._record = checkpoint["batchloom"]
+        self._config = self._record["config"]
+        self.data = self._config["data"]
+        stored_model = self._config["model"]["_target_"]
+        if model is None and stored_model != REFERENCE:
+            raise ValueError(
+                f"{self.path} holds a {stored_model!r}, and stored settings run no code unasked. If you trust it, "
+                f"add --model {stored_model} or, in Python, give load_run the class."
+            )
+        if isinstance(model, str) or allow:
+            import_from_working_folder()
+        source = self._checked(self.data["source"])
+        is_table = source["_target_"] == "batchloom.TableSource"
+        self.source = build_source({"source": {**source, **(written or {})} if is_table else source})
+        self.source.load_state_dict(self._record["source"])
+        self.model = self._restore(checkpoint, find_model(model) if isinstance(model, str) else model)
+
+    def check_output(self, output: Path, file: Path | None) -> None:
         data_files = [value for name, value in self.data["source"].items() if is_path(name)]
-        for kept in (self.options.file, self.path, *data_files, *RunFolder(self.path.absolute().parent.parent).files):
+        for kept in (file, self.path, *data_files, *RunFolder(self.path.absolute().parent.parent).files):
             if kept is not None and output.exists() and Path(kept).exists() and output.samefile(kept):
                 raise ValueError(
                     f"Writing to {output} would replace a file of the run or its data. Choose another file."
                 )
 
-    def say_if_data_changed(self) -> None:
-        if self.source.data_hash() != self.record["data_hash"]:
-            say("The data has changed since this model was trained, so its test rows may have been training rows.")
+    def warn_if_rows_changed(self) -> None:
+        trained_on = self._record.get("training_rows")
+        if self.source.data_hash() != self._record["data_hash"]:
+            log.warning(
+                "The data has changed since this model was trained, so its test rows may have been training rows."
+            )
+        elif trained_on is not None and hash_training_rows(self.source) != trained_on:
+            log.warning(
+                "The data is the same, but its split differs from the one trained on, so test rows may have been "
+                "training rows. Use the package versions that the run's run.json lists, above all that of numpy."
+            )
 
-    def datamodule(self, source: Source) -> Any:
-        """Batch `source` in a way that takes any rows, which the run's token budget or packs might not."""
-        rows = integer("--batch-size", 256 if self.options.batch_size is None else self.options.batch_size)
-        schema = source.schema()
+    def own_datamodule(self, source: Source, batch_size: int | None = None) -> Any:
+        """Batch `source` as the run did."""
+        data = {**self._checked(self.data)}
+        if data.get("seed") is None:
+            data["seed"] = self._config["seed"]
+        if batch_size is not None:
+            data["batch_size"] = batch_size
+        if "train" not in source.splits():
+            data = {name: value for name, value in data.items() if name not in ("weights", "replacement")}
+        return build_datamodule(data, source)
+
+    def datamodule(self, source: Source, split: str, batch_size: int | None) -> Any:
+        """Batch the "test" or "predict" split of `source` for the model."""
+        batch_size = optional_integer("--batch-size", batch_size)
+        if type(self.model) is not ReferenceTask or self.data.get("transform"):
+            return self.own_datamodule(source, batch_size)
+        # The reference model reads any batches, so it gets such as take any rows, which a budget or packs might not.
+        rows, schema = batch_size or 256, source.schema()
         ragged = [column.name for column in schema.inputs if column.ragged]
         if not ragged:
             return SourceDataModule(source, sampler=StandardBatches(rows))
         # Of all that a collate does, only truncation changes the model's answer. Predicted tags cover every token.
         if schema.task == "tagging":
-            ragged = [] if "predict" in source.splits() else [*ragged, "target"]
+            ragged = [] if split == "predict" else [*ragged, "target"]
         cuts = {name: Pad(max_length=collate_of(self.data.get("collate"), name).get("max_length")) for name in ragged}
         return SourceDataModule(source, sampler=LengthBuckets(rows), collate=Group(cuts) if cuts else None)
 
-    def trainer(self) -> Trainer:
+    def trainer(self, accelerator: str) -> Trainer:
+        bars = progress_bars()
         return Trainer(
-            accelerator=self.options.accelerator,
+            accelerator=accelerator,
             devices=1,
-            precision=self.precision,
+            precision=self._config["trainer"].get("precision"),
             logger=False,
             enable_checkpointing=False,
-            callbacks=[TQDMProgressBar(refresh_rate=20)],
+            enable_progress_bar=bool(bars),
+            callbacks=bars,
         )
+
+    def _checked(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        check_stored(settings, self.path, self._allow, "--allow {0} or, in Python, allow=[{0!r}]")
+        return settings
+
+    def _restore(self, checkpoint: dict[str, Any], factory: Factory | None) -> LightningModule:
+        model: LightningModule
+        if factory is None:
+            model = ReferenceTask(**checkpoint["hyper_parameters"])
+        else:
+            settings = {name: value for name, value in self._config["model"].items() if name != "_target_"}
+            model = build_model(self._checked(settings), factory, self.source)
+        model.configure_model()
+        model.on_load_checkpoint(checkpoint)
+        try:
+            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)
+        except RuntimeError as error:
+            raise ValueError(f"The weights in {self.path} do not fit this {type(model).__name__}. {error}") from None
+        return model.eval()

@@ -1,0 +1,198 @@
+"""An ordinary LightningModule from the working folder, in every command."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+
+import duckdb
+import pytest
+import torch
+from lightning import Trainer
+
+from batchloom import Source, load_run
+from batchloom.cli import evaluate, predict
+from batchloom.cli.train import main
+
+MINE = """
+import signal
+
+import lightning as L
+import torch
+from torch.nn import functional as F
+
+import batchloom
+
+
+class Bare(L.LightningModule):
+    def __init__(self, lr=0.1, outputs=3):
+        super().__init__()
+        self.lr, self.linear = lr, torch.nn.Linear(1, outputs)
+
+    def forward(self, batch):
+        return self.linear(batch["numeric"])
+
+    def loss(self, batch):
+        if batch["target"].is_floating_point():
+            return F.mse_loss(self(batch)[:, 0], batch["target"])
+        return F.cross_entropy(self(batch), batch["target"])
+
+    def training_step(self, batch, batch_idx):
+        self.log("train_loss", loss := self.loss(batch))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), self.lr)
+
+
+class Validated(Bare):
+    def validation_step(self, batch, batch_idx):
+        self.log_dict({"val_loss": self.loss(batch), "nearness": -abs(self.current_epoch - 1.0)}, batch_size=1)
+
+
+class Saving(Validated):
+    def __init__(self, schema, rate, act=None):
+        super().__init__(rate, len(schema.labels))
+        self.save_hyperparameters()
+
+    test_step = Validated.validation_step
+
+
+class Unsynced(Bare):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", float(self.current_epoch if self.global_rank else -self.current_epoch), batch_size=1)
+
+
+class Stopped(Validated):
+    stop_at = None
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == Stopped.stop_at:
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+
+
+class Faulty(Bare):
+    def loss(self, batch):
+        return int("many")
+
+
+class Wide(batchloom.ReferenceTask):
+    def __init__(self, **settings):
+        super().__init__(**settings | {"width": 8})
+
+
+class Line(batchloom.Source):
+    def __init__(self, rows):
+        self.x = torch.linspace(-1, 1, rows)[:, None]
+
+    def splits(self):
+        columns = {"numeric": self.x, "target": (self.x[:, 0] > 0).long()}
+        return {"train": columns, "test": columns, "predict": {"numeric": self.x[[0, -1]]}}
+"""
+
+
+@pytest.fixture
+def own(table, monkeypatch):
+    """Write mine.py, and return a function that gives the overrides for one of its models."""
+    Path("mine.py").write_text(MINE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    data = [word for word in table if not word.startswith("model.")]
+    yield lambda name: [*data, "model=own", f"model._target_=mine.{name}"]
+    sys.modules.pop("mine", None)
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def test_a_model_with_only_a_training_step_trains_and_predicts(train, own, refusal, capsys):
+    assert list(train(*own("Bare"), "+model.lr=0.3")) == ["train_loss"]
+    assert "no validation_step" in capsys.readouterr().out
+    assert "--model mine.Bare" in refusal(predict.main, "run")
+    assert "no test_step or validation_step" in refusal(evaluate.main, "run", "--model", "mine.Bare")
+    predict.main(["run", "--model", "mine.Bare", "--keep", "kind", "--probabilities"])
+    answers = rows_of("predictions.csv")
+    assert sum(row["prediction"] == row["kind"] for row in answers) > 0.9 * 301
+    for row in answers:
+        assert row["probability"] == row[f"probability_{row['prediction']}"]
+        assert sum(float(row[f"probability_{kind}"]) for kind in ("melon", "pear", "plum")) == pytest.approx(1)
+
+
+def test_a_regression_is_predicted_in_the_files_units(train, own):
+    train(*own("Bare"), "+model.outputs=1", "data.source.target=price")
+    predict.main(["run", "--model", "mine.Bare", "--keep", "price", "-o", "out.parquet"])
+    assert max(abs(float(price) - answer) for _, price, answer in duckdb.read_parquet("out.parquet").fetchall()) < 3
+
+
+def test_monitor_chooses_the_best_weights(train, own, refusal):
+    train(*own("Validated"), folder="by_loss")
+    train(*own("Validated"), "monitor=nearness", "monitor_mode=max", "+trainer.check_val_every_n_epoch=2")
+    assert [torch.load(f"{run}/checkpoints/best.ckpt")["epoch"] for run in ("by_loss", "run")] == [3, 1]
+    history = rows_of("run/history.csv")
+    assert [epoch["nearness"] and float(epoch["nearness"]) for epoch in history] == ["", 0, "", -2]
+    assert all(epoch["train_loss"] for epoch in history)
+    assert "monitor was nearness" in refusal(main, *own("Validated"), "ckpt_path=last", "hydra.run.dir=run")
+
+    evaluate.main(["run", "fruit.csv", "--model", "mine.Validated", "-o", "scores.json"])
+    assert json.loads(Path("scores.json").read_text())["val_loss"] < 1
+
+
+def test_saved_hyperparameters_resume_and_load(train, own, refusal):
+    logger = "trainer.logger={_target_:lightning.pytorch.loggers.CSVLogger,save_dir:logs}"
+    settings = [*own("Saving"), "+model.rate=0.1", "+model.act._target_=torch.nn.ReLU", logger]
+    train(*settings, "trainer.max_epochs=1")
+    metrics = train(*settings, "ckpt_path=last")
+    assert metrics["val/val_loss"] != metrics["test/val_loss"]
+
+    assert "--allow torch.nn.ReLU" in refusal(evaluate.main, "run", "--model", "mine.Saving")
+    saving = sys.modules["mine"].Saving
+    model, datamodule = load_run("run", saving, allow=["torch.nn.ReLU"])
+    (scores,) = Trainer(logger=False, accelerator="cpu").test(model, datamodule=datamodule, verbose=False)
+    assert scores["val_loss"] == pytest.approx(metrics["test/val_loss"]) and not model.training
+    assert saving.load_from_checkpoint("run/checkpoints/best.ckpt").hparams.schema == datamodule.source.schema()
+
+
+def test_naming_only_the_class_hands_the_reference_settings_to_its_like_alone(train, own, table):
+    train(*own("Bare")[:-2], "model._target_=mine.Bare", "trainer.max_epochs=1", folder="bare")
+    assert load_run("bare", "mine.Bare")[0].lr == 0.1
+    train(*table, "model._target_=mine.Wide", "trainer.max_epochs=1", "model.lr=0.02")
+    assert load_run("run", "mine.Wide")[0].hparams.lr == 0.02
+
+
+def test_a_source_of_your_own_serves_every_command(train, own, refusal):
+    metrics = train("data/source=own", "data.source._target_=mine.Line", "+data.source.rows=200", "model.width=16")
+    assert metrics["test/accuracy"] > 0.95
+    assert "--allow mine.Line" in refusal(evaluate.main, "run")
+    predict.main(["run", "--allow", "mine.Line", "--keep", "numeric"])
+    answers = {row["numeric"]: row["prediction"] for row in rows_of("predictions.csv")}
+    assert answers == {"[-1.0]": "0", "[1.0]": "1"}
+    assert isinstance(load_run("run", allow=["mine.Line"])[1].source, Source)
+
+
+def test_one_command_line_starts_and_resumes_a_terminated_run(train, own, capsys):
+    line = [*own("Stopped"), "ckpt_path=last"]
+    unbroken = train(*line, folder="unbroken")
+    sys.modules["mine"].Stopped.stop_at = 20
+    with pytest.raises(SystemExit) as stopped:
+        train(*line)
+    assert stopped.value.code == 143 and str(Path("run/checkpoints/last.ckpt")) in capsys.readouterr().err
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 21 and not Path("run/metrics.json").exists()
+    assert train(*line) == train(*line) == unbroken
+
+
+def test_ranks_agree_on_the_best_weights_and_on_the_checkpoint_to_resume(shell, own):
+    line = ["batchloom-train", *own("Unsynced"), "trainer=ddp", "trainer.accelerator=cpu", "ckpt_path=last"]
+    line.append("hydra.run.dir=run_${seed}")
+    shell(*line, "trainer.strategy=ddp_fork", "trainer.max_epochs=2")
+    assert "Resuming from" in shell(*line, "trainer.max_epochs=3")
+    assert [epoch["epoch"] for epoch in rows_of("run_0/history.csv")] == ["0", "1", "2"]
+    assert torch.load("run_0/checkpoints/best.ckpt")["epoch"] == 2
+
+
+def test_mistakes_with_your_own_model_are_named(own, refusal):
+    assert "model._target_" in refusal(main, *own("Bare")[:-1])
+    assert "absent" in refusal(main, *own("Bare"), "model._target_=absent.Net")
+    assert "Did you mean 'model.outputs'?" in refusal(main, *own("Bare"), "+model.output=2")
+    line = MINE.splitlines().index('        return int("many")') + 1
+    assert f"mine.py, line {line}." in refusal(main, *own("Faulty"))
+    assert "subclass of lightning.LightningModule" in refusal(main, *own("Bare"), "model._target_=torch.nn.Identity")
