@@ -6,6 +6,8 @@ defaults:
 
 seed: 0
 ranks: 1  # devices that would share each step
+trainer:
+  accumulate_grad_batches: 1  # for data/sampler=global_batches
 plot: null  # draw the comparison to this .png, .svg or .pdf file
 
 hydra:

@@ -11,6 +11,7 @@ _convert_: all
 batch_size: null  # per rank; replaces the sampler's own
 seed: null  # null: the seed given to seed_everything
 weights: null
+replacement: true  # false: each weighted row comes its expected number of times, rounded
 pin_memory: false
 num_workers: 0
 persistent_workers: false

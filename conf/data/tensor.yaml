@@ -11,5 +11,6 @@ _convert_: all
 batch_size: null  # per rank; replaces the sampler's own
 seed: null  # null: the seed given to seed_everything
 weights: null
+replacement: true  # false: each weighted row comes its expected number of times, rounded
 pin_memory: false
 on_device: false

@@ -1,6 +1,7 @@
 """Fast, exact batching for tables, sequences and graphs."""
 
 from importlib import import_module
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from batchloom.collate.base import Collate
@@ -19,12 +20,15 @@ from batchloom.columns.views import concat_rows, take_rows
 from batchloom.columns.windows import Windows
 from batchloom.loaders.dataset import DatasetLoader
 from batchloom.loaders.tensor import TensorLoader
+from batchloom.sampling.global_batches import GlobalBatches
 from batchloom.sampling.keys import balanced_weights
 from batchloom.sampling.packing import Packing
+from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
 from batchloom.sampling.report import PlanReport
 from batchloom.sampling.samplers import BatchSampler, BucketSampler
 from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
+from batchloom.sampling.strategy import Strategy
 
 if TYPE_CHECKING:
     from batchloom.cli.trained import load_run
@@ -40,6 +44,8 @@ if TYPE_CHECKING:
     from batchloom.sources.store import StoreSource
     from batchloom.sources.table.source import TableSource
     from batchloom.tasks.reference import ReferenceTask
+
+    __version__: str
 
 # Loaded on first use, so that `import batchloom` needs torch and numpy only.
 _LAZY = {
@@ -73,6 +79,7 @@ __all__ = [
     "DatasetLoader",
     "Flat",
     "FlatBatch",
+    "GlobalBatches",
     "Graphs",
     "Group",
     "Jagged",
@@ -81,6 +88,7 @@ __all__ = [
     "Pack",
     "Packing",
     "Pad",
+    "Plan",
     "PlanReport",
     "PlanSampler",
     "Ragged",
@@ -94,12 +102,14 @@ __all__ = [
     "Stack",
     "StandardBatches",
     "StoreSource",
+    "Strategy",
     "SyntheticGraphs",
     "TableSource",
     "TensorDataModule",
     "TensorLoader",
     "TokenBudget",
     "Windows",
+    "__version__",
     "as_columns",
     "balanced_weights",
     "cat",
@@ -116,6 +126,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return version("batchloom")
     if name not in _LAZY:
         raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
     return getattr(import_module(f"batchloom.{_LAZY[name]}"), name)

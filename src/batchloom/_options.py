@@ -1,21 +1,44 @@
 """The base of objects that are nothing but their options: strategies and collates."""
 
 import copy
+import hashlib
+import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+# A JSON value: None, a number or a string, or {"kind": a name, "options": structures by name}.
+Structure = Any
+
+_MOST_ITEMS = 32  # a longer collection is recorded by its hash
+_MOST_LEVELS = 8
 
 
 class Options:
+    """Its public attributes are its options."""
+
     # Not a dataclass: Hydra would take an instance passed to `instantiate` for a config, and turn it into a dict.
 
     def __repr__(self) -> str:
-        options = (f"{name}={describe(value)}" for name, value in vars(self).items() if not name.startswith("_"))
+        options = (f"{name}={describe(value)}" for name, value in _options_of(self).items())
         return f"{type(self).__name__}({', '.join(options)})"
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with these attributes changed."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
+
+    def recorded_as(self) -> Any:
+        """Return what a record holds in its place. An adapter gives what it adapts."""
+        return self
+
+
+def _options_of(value: Options) -> dict[str, Any]:
+    return {name: option for name, option in vars(value).items() if not name.startswith("_")}
 
 
 def describe(option: Any) -> str:
@@ -24,9 +47,46 @@ def describe(option: Any) -> str:
         return repr(option)
     if isinstance(option, dict):
         return "{" + ", ".join(f"{name!r}: {describe(value)}" for name, value in option.items()) + "}"
-    if type(option).__module__ == "torch" and not callable(option):
+    if type(option).__module__ == "torch" and not callable(option) and not isinstance(option, Tensor):
         return str(option)
     return getattr(option, "__name__", type(option).__name__)
+
+
+def take_apart(value: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return what stands for `value` in a record, and its options. Of an arbitrary object, none can be trusted."""
+    value = value.recorded_as() if isinstance(value, Options) else value
+    if isinstance(value, Options):
+        return value, _options_of(value)
+    if isinstance(value, partial):
+        return value, {
+            "function": value.func,
+            **{str(at): each for at, each in enumerate(value.args)},
+            **value.keywords,
+        }
+    if isinstance(value, dict):
+        return value, {str(name): each for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return value, {str(at): each for at, each in enumerate(value)}
+    if isinstance(value, np.ndarray) or (type(value) is Tensor and not (value.requires_grad or value.is_meta)):
+        return value, {"hash": _hash(value.tolist())}
+    return value, {}
+
+
+def structure(value: Any, level: int = 0) -> Structure:
+    """Return an option as plain values that are the same in every process."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        return value
+    value, options = take_apart(value)
+    inner = {name: structure(each, level + 1) for name, each in options.items()} if level < _MOST_LEVELS else {}
+    if isinstance(value, Options):
+        return {"kind": type(value).__name__, "options": inner}
+    kind = "dict" if isinstance(value, dict) else describe(value)
+    return {"kind": kind, "options": inner if len(inner) <= _MOST_ITEMS else {"hash": _hash(inner)}}
+
+
+def _hash(plain: Any) -> str:
+    return hashlib.sha256(ascii(plain).encode()).hexdigest()[:16]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:

@@ -11,7 +11,7 @@ from batchloom.cli.inspect import main
 @pytest.fixture
 def report(capsys):
     def run(*overrides):
-        main([word for word in overrides if not word.startswith(("model.", "trainer."))])
+        main([word for word in overrides if "accumulate" in word or not word.startswith(("model.", "trainer."))])
         return capsys.readouterr().out
 
     return run
@@ -34,7 +34,7 @@ def row(said, sampler):
 def test_the_recommended_override_trains_as_the_table_says(report, train, text, overrides):
     said = report(*text, *overrides.split())
     assert list(Path().iterdir()) == [Path("fruit.csv")]
-    recommended = re.findall(r"data[./][\w.]+=\w+", said.partition("Recommended:")[2])
+    recommended = re.findall(r"(?:data|trainer)[./][\w.]+=\w+", said.partition("Recommended:")[2])
     train(*text, *overrides.split(), *recommended, "trainer.max_epochs=1")
     plan = json.loads(Path("run/run.json").read_text())["plan"]
     _, steps, _, _, padding, _, dropped, _ = row(said, recommended[0].partition("=")[2])

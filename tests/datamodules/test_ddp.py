@@ -59,9 +59,10 @@ def test_ddp(tmp_path, ranks):
         data = bl.DatasetDataModule(Augmented(), samples(5), sampler=bl.LengthBuckets(4))
         return fit(data, Model(scheduler="step"), min(tmp_path.glob(f"?-{name}.ckpt")), max_epochs=2)
 
-    with pytest.raises(ValueError, match=f"world_size was {ranks}, is 1"):
-        alone("step")
+    with pytest.warns(UserWarning, match=f"world_size was {ranks}, is 1"):
+        _, following = alone("step").epochs()
     (epoch,) = alone("epoch").epochs()
+    assert epoch == following
     assert sorted(row for batch in epoch for row in batch) == list(range(19))
 
 

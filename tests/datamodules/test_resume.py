@@ -194,8 +194,7 @@ def test_skipped_rows_are_not_read(tmp_path):
 
 CHANGES = {
     "rows was 11, is 17": lambda: tensors(17, sampler=None, batch_size=4),
-    "batch_size was 4, is 2": lambda: tensors(sampler=None, batch_size=2),
-    "batch_size was 4, is 8": lambda: tensors(sampler=None, batch_size=8),
+    "drop_last was False, is True": lambda: tensors(sampler=bl.StandardBatches(4, drop_last=True)),
     "seed was 0, is 5": lambda: tensors(sampler=None, batch_size=4, seed=5),
     "sampler was StandardBatches, is LengthBuckets": tensors,
     "values was": lambda: bl.TensorDataModule({**columns(11), "y": torch.ones(11)}, columns(3), batch_size=4),
@@ -209,6 +208,23 @@ def test_a_change_is_refused_in_mid_epoch_and_allowed_at_its_end(saved, change):
     expected = [step for step in fit(CHANGES[change](), max_epochs=2).steps if step[0] == 1]
     for position in ("last step", "validation", "epoch"):
         assert fit(CHANGES[change](), ckpt_path=saved[position], max_epochs=2).steps == expected, position
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_another_batch_size_resumes_from_every_position(saved, size):
+    def data(batch_size):
+        return tensors(sampler=None, batch_size=batch_size)
+
+    ordinary = [step for step in fit(data(size), max_epochs=2).steps if step[0] == 1]
+    for position in ("last step", "validation", "epoch"):
+        assert fit(data(size), ckpt_path=saved[position], max_epochs=2).steps == ordinary, position
+    for done in (1, 2):
+        with pytest.warns(UserWarning, match=f"batch_size was 4, is {size}.*planned anew"):
+            resumed = fit(data(size), ckpt_path=saved[done], max_epochs=2)
+        rest, following = resumed.epochs()
+        assert sorted(flat(fit(data(4), max_epochs=1).epochs()[0][:done] + rest)) == list(range(11))
+        assert following == [rows for _, _, rows in ordinary]
+        assert sum(event[0] == "validation" for event in resumed.events) == 2 * -(-3 // size)
 
 
 def test_another_class_resumes_from_an_epochs_end_only(saved):

@@ -121,8 +121,8 @@ def test_a_state_is_small_plain_the_same_on_all_ranks_and_left_as_it_was():
     ("change", "named"),
     [
         ({"seed": 1}, "seed was 0, is 1"),
-        ({"world_size": 2}, "world_size was 1, is 2"),
-        ({"sampler": LengthBuckets(4)}, "batch_size was 3, is 4"),
+        ({"world_size": 2, "seed": 1}, "seed was 0, is 1"),
+        ({"sampler": LengthBuckets(3, num_buckets=2)}, "num_buckets was None, is 2"),
         ({"sampler": StandardBatches(3)}, "sampler was LengthBuckets, is StandardBatches"),
         ({"shuffle": False}, "shuffle was True"),
         ({"weights": LENGTHS}, "weights was None"),

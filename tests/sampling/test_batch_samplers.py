@@ -165,11 +165,9 @@ def test_ranks_share_out_a_users_sampler_whatever_their_random_state_and_history
     assert list(sampler.plan(4)) != list(sampler.plan(5))
 
 
-def test_a_users_sampler_whose_count_changes_is_refused():
+def test_a_users_sampler_may_change_its_count():
     sampler = PlanSampler(Scripted(lambda epoch: [[0]] * (1 + epoch)), 1)
-    assert list(sampler) == [[0]]
-    with pytest.raises(ValueError, match="2 batches in epoch 1, but 1 in epoch 0"):
-        list(sampler)
+    assert [(len(sampler), len(list(sampler))) for _ in range(3)] == [(1, 1), (2, 2), (3, 3)]
 
 
 @pytest.mark.parametrize(

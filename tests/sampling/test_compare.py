@@ -11,8 +11,9 @@ def lengths(rows, seed=0):
 def test_figures_match_a_plain_count_of_the_batches():
     keys = lengths(3000)
     comparison = compare_strategies(keys, 32, seed=3, world_size=2)
-    assert list(comparison.reports) == ["standard", "length_buckets", "token_budget", "key_buckets", "packing"]
-    for name in ("standard", "length_buckets", "token_budget", "key_buckets"):
+    names = ["standard", "length_buckets", "token_budget", "key_buckets", "packing", "global_batches"]
+    assert list(comparison.reports) == names
+    for name in set(names) - {"packing"}:
         ranks = (
             PlanSampler(comparison.strategies[name], keys, shuffle=True, seed=3, rank=rank, world_size=2)
             for rank in range(2)
@@ -39,10 +40,10 @@ def test_no_batch_of_length_buckets_crosses_an_edge():
     [
         (500, 1, "standard"),
         (["a", "b"] * 250, 2, "standard"),
-        ([99, 100] * 250, 5, "standard"),
-        ([0] * 500, 5, "standard"),
-        (lengths(5000), 5, "length_buckets"),
-        (lengths(5000) / 10, 2, "length_buckets"),
+        ([99, 100] * 250, 6, "standard"),
+        ([0] * 500, 6, "standard"),
+        (lengths(5000), 6, "length_buckets"),
+        (lengths(5000) / 10, 3, "length_buckets"),
     ],
 )
 def test_the_simplest_strategy_that_wastes_little_is_recommended(keys, names, recommended):
@@ -84,7 +85,9 @@ def test_a_label_that_goes_with_length_is_warned_of():
     batches = list(PlanSampler(LengthBuckets(32), keys, shuffle=True))
     lacking = np.mean(["spam" not in labels[batch] for batch in batches])
     assert f"Warning: length_buckets skews the labels: {lacking:.0%} of its batches hold no 'spam'" in str(comparison)
-    assert not any(warning.startswith("standard") for warning in comparison.warnings)
+    warned = {warning.split()[0] for warning in comparison.warnings}
+    assert not warned & {"standard", "global_batches", comparison.recommended}
+    assert compare_strategies(keys, 32).recommended in warned
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(200, 2), (500, 40), (5000, 2), (5000, 77)])

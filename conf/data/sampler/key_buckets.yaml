@@ -4,3 +4,4 @@ batch_size: 64
 key: null  # null: the length of the first ragged column
 drop_last: false
 costliest_first: false
+even_sizes: false  # true: no short batch, and none of one row

@@ -6,3 +6,4 @@ num_buckets: null
 round_to: null
 key: null  # null: the length of the first ragged column
 costliest_first: false
+even_sizes: false  # true: no short batch, and none of one row

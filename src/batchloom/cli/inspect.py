@@ -10,7 +10,6 @@ from hydra.core.hydra_config import HydraConfig
 from lightning import seed_everything
 from omegaconf import DictConfig
 
-from batchloom import KeyBuckets, Packing, TokenBudget
 from batchloom._checks import integer
 from batchloom.cli.build import build_datamodule, build_source
 from batchloom.cli.console import plain_output, say
@@ -18,11 +17,11 @@ from batchloom.cli.overrides import Config, resolved, run_with_overrides
 from batchloom.loaders.base import Loader
 from batchloom.sampling.compare import Comparison, compare_strategies
 from batchloom.sampling.picture import draw_comparison
-from batchloom.sampling.strategies import Strategy
+from batchloom.sampling.strategy import Strategy
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
 
-_KEYS = {"data", "seed", "ranks", "plot"}
+_KEYS = {"data", "seed", "ranks", "trainer", "plot"}
 _WITHOUT_PADDING = ("batchloom.Flat", "batchloom.Jagged", "batchloom.Graphs")
 
 
@@ -35,7 +34,7 @@ def _job(settings: DictConfig, folder: Path) -> None:
     config = resolved(settings, _KEYS)
     seed_everything(integer("seed", config["seed"], minimum=0), verbose=False)
     data, chosen = config["data"], str(HydraConfig.get().runtime.choices["data/sampler"])
-    comparison = _compare(data, chosen, integer("ranks", config["ranks"]))
+    comparison = _compare(data, chosen, integer("ranks", config["ranks"]), _accumulation(config["trainer"]))
     say(f"\n{comparison}\n")
     if comparison.lengths is None:
         say("These rows are not batched by length, so there is no padding to compare.")
@@ -50,20 +49,33 @@ def _job(settings: DictConfig, folder: Path) -> None:
         say(f"Drew {config['plot']}")
 
 
-def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
+def _accumulation(trainer: Config) -> int:
+    if others := set(trainer) - {"accumulate_grad_batches"}:
+        raise ValueError(f"trainer.{min(others)} has no effect here, as nothing is trained. Leave it out.")
+    return integer("trainer.accumulate_grad_batches", trainer.get("accumulate_grad_batches", 1))
+
+
+def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Comparison:
     """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
     source = build_source(data)
     loader = build_datamodule(data, source).train_dataloader()
     sampler, keys, rows = loader.sampler, _keys(loader, source.schema()), len(loader.dataset)
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
     strategies: dict[str, Strategy | None] = {} if _can_pack(data, source.schema()) else {"packing": None}
-    counts_rows = not isinstance(sampler.strategy, TokenBudget | Packing)
+    planner = sampler.planner
+    strategy = planner.strategy.for_trainer(planner.strategy.accumulate or accumulation)
+    if "step_rows" in strategy.sizes:
+        batch_size = max(vars(strategy)["step_rows"] // ranks, 1)
+    else:
+        counts_rows = strategy.sizes == ("batch_size",)
+        batch_size = strategy.batch_size if counts_rows else round(sampler.report().mean_batch)
     return compare_strategies(
         rows if keys is None else keys,
-        sampler.strategy.batch_size if counts_rows else round(sampler.report().mean_batch),
-        strategies=strategies | {chosen: sampler.strategy},
+        batch_size,
+        strategies=strategies | {chosen: strategy},
         labels=_labels(source),
-        weights=sampler._weights,
+        weights=planner.weights,
+        replacement=planner.replacement,
         seed=sampler.seed,
         world_size=ranks,
     )
@@ -72,10 +84,10 @@ def _compare(data: Config, chosen: str, ranks: int) -> Comparison:
 def _keys(loader: Loader, schema: Schema) -> np.ndarray | None:
     """Return the lengths after any truncation or, as strings, the values that key buckets group by."""
     ragged = [column.name for column in schema.inputs if column.ragged] + ["target"] * (schema.task == "tagging")
-    strategy = loader.sampler.strategy
-    if isinstance(strategy, KeyBuckets):
+    strategy = loader.sampler.planner.strategy
+    if strategy.matches_keys:
         return loader.keys() if strategy.key in (None, *ragged) else loader.keys().astype(str)
-    return loader._pairing.truncated(loader.keys()) if ragged else loader.sampler._keys
+    return loader.fitting.truncated(loader.keys()) if ragged else loader.sampler.planner.keys
 
 
 def _collate(data: Config) -> str | None:
@@ -95,9 +107,10 @@ def _labels(source: Source) -> Any:
 def _overrides(comparison: Comparison, data: Config) -> str:
     """Spell the recommended strategy so that it can be added to the same command line."""
     strategy = comparison.strategies[comparison.recommended]
-    sizes = [
-        f"data.sampler.{name}={size}" for name in ("max_tokens", "pack_length") if (size := vars(strategy).get(name))
-    ]
+    own = [name for name in strategy.sizes if name not in ("batch_size", "accumulate")]
+    sizes = [f"data.sampler.{name}={getattr(strategy, name)}" for name in own]
+    if strategy.accumulate:
+        sizes.append(f"trainer.accumulate_grad_batches={strategy.accumulate}")
     if strategy.batch_size or data["batch_size"]:
         sizes.append(f"data.batch_size={strategy.batch_size or 'null'}")
     return " ".join([f"data/sampler={comparison.recommended}", *sizes])

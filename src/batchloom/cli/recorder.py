@@ -123,7 +123,7 @@ class Recorder(Checkpoint):
     def _begin(self, trainer: Trainer) -> None:
         """Record the settings, but not before a batch has run: a resume that is refused must leave them alone."""
         if not self._begun and trainer.is_global_zero:
-            loader = trainer.datamodule._training_loader()  # type: ignore[attr-defined]
+            loader = trainer.datamodule.training_loader()  # type: ignore[attr-defined]
             self._folder.begin(self._config, **self._facts, plan=asdict(loader.sampler.report()))
         self._begun = True
 

@@ -21,6 +21,9 @@ class OwnCollate(Collate):
     def __repr__(self) -> str:
         return describe(self.function)
 
+    def recorded_as(self) -> CollateLike:
+        return self.function
+
     def __call__(self, samples: Sequence[Any]) -> Any:
         return self.function(list(samples))
 

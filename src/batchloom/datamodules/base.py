@@ -2,63 +2,83 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from batchloom._checks import integer, optional_integer
+from batchloom._callers import calling_trainer
+from batchloom._checks import flag, integer, optional_integer
+from batchloom.collate.group import CollateLike
 from batchloom.datamodules import ordering, trainer_state
+from batchloom.datamodules.fit_driver import FitDriver
 from batchloom.datamodules.ranks import check_ranks_agree
-from batchloom.datamodules.splits import Splits, parts_of
-from batchloom.datamodules.supply import (
+from batchloom.datamodules.split_loaders import (
     LoaderCache,
+    Look,
+    Order,
     check_each_row_once,
+    evaluation_sampler,
     is_own_instance,
     keys_for,
-    sampler_for,
+    training_sampler,
+    warn_of_lone_rows,
 )
+from batchloom.datamodules.splits import Splits, parts_of
 from batchloom.datamodules.weighting import LossWeights
-from batchloom.loaders.base import STATE_VERSION, Loader, check_version
+from batchloom.loaders.base import Loader, SamplerLike
+from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
+from batchloom.sampling.keys import PerRow
+from batchloom.sampling.planner import Planner
 from batchloom.sampling.randomness import resolve_seed
-from batchloom.sampling.strategies import Strategy
+from batchloom.sampling.strategy import Strategy
 from batchloom.sources.base import SPLITS
+
+KeysBySplit = Mapping[str, PerRow | Mapping[str, PerRow]]
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
 
 class PlannedDataModule(LightningDataModule):
-    _loader_class: Any
+    loader_class: Any
 
     def __init__(
         self,
         splits: Mapping[str, Any],
         *,
         batch_size: int | None,
-        sampler: Any,
-        collate: Any,
+        sampler: SamplerLike | None,
+        collate: CollateLike | None,
         seed: int | None,
-        keys: Any,
-        weights: Any,
+        keys: KeysBySplit | None,
+        weights: PerRow | None,
+        replacement: bool,
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict = (splits.get(split) for split in SPLITS)
         self.sampler, self.collate, self.keys, self.weights = sampler, collate, keys, weights
-        self.batch_size = batch_size
+        self.batch_size, self.replacement = batch_size, flag("replacement", replacement)
         self.seed = optional_integer("seed", seed, 0)
         self._cache = LoaderCache()
-        self._driver = trainer_state.FitDriver(self)
+        self._driver = FitDriver(self, partial(self._cache.last, "train"))
         self._loss_weights: LossWeights | None = None
         self._loaded_place: Mapping[str, Any] | None = None
         self._check_options()
         for split in self._given():
             self._loaders(split)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer" and trainer_state.is_of_other_package(value):
+            raise TypeError(trainer_state.OTHER_PACKAGE)
+        super().__setattr__(name, value)
+
     def __str__(self) -> str:
         # Lightning's own fails on loaders that are not DataLoaders.
+        if trainer_state.is_of_other_package(calling_trainer()):  # it has taken this for a loader, and is saying so
+            return f"a {type(self).__name__}. {trainer_state.OTHER_PACKAGE}"
         sizes = (
             f"{_where(split, name)}: {len(loader.dataset):,} rows in {len(loader):,} batches"
             for split in self._given()
@@ -85,7 +105,7 @@ class PlannedDataModule(LightningDataModule):
             _where(split, name): loader
             for split in splits
             if split in self._given()
-            for name, loader in self._loaders(split).items()
+            for name, loader in self._loaders(split, "quickly").items()
         }
         if self.trainer is None or not trainer_state.is_running(self.trainer):
             return
@@ -102,19 +122,21 @@ class PlannedDataModule(LightningDataModule):
         self._cache.release()
         if stage == "fit" and (loader := self._cache.last("train")) is not None:
             self._driver.finish()
-            # Lightning has set the epoch, and a plain loop after it would get that one for ever.
-            loader.sampler._epoch += loader.sampler._epoch_is_set
-            loader.sampler._epoch_is_set = False
+            loader.sampler.cursor.unpin()  # or a plain loop would get the Trainer's last epoch for ever
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")  # which Lightning leaves out after an error or Ctrl-C
 
     def train_dataloader(self) -> Any:
-        loader = self._training_loader()
+        handed_out, loader = self._handed_out("train"), self.training_loader()
         place, self._loaded_place = self._loaded_place, None
         if place is not None:
             loader.load_state_dict(place)
-        return self._handed_out("train")
+        if self.trainer is not None and self._driver.active:
+            warn_of_lone_rows(loader, self.trainer.lightning_module)
+            if self.trainer.ckpt_path is not None:
+                self._driver.watch()
+        return handed_out
 
     @property
     def val_dataloader(self) -> Any:
@@ -139,25 +161,36 @@ class PlannedDataModule(LightningDataModule):
     def _transfer(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
         return to_device(batch, torch.device(device))
 
-    def loss_weight(self, batch_idx: int, by: Any = "rows") -> float:
-        """Return the factor for this training batch's mean loss that gives the gradient of one merged batch.
+    def loss_weight(
+        self,
+        batch_idx: int,
+        by: Literal["rows", "tokens"] | PerRow = "rows",
+        *,
+        across: Literal["step", "epoch"] = "step",
+    ) -> float:
+        """Return the factor for this training batch's mean loss under which unequal batches give unbiased gradients.
 
-        The merged batch spans all ranks and accumulation steps. `by` is what the loss is a mean over: "rows",
-        "tokens" (each row's key), or one count for each training row. No rank waits for another.
+        It reads the plan, so no rank waits for another.
+
+        Args:
+            batch_idx: As `training_step` got it.
+            by: What the loss is a mean over: "rows", "tokens" (each row's key), or one count for each training row.
+            across: With "epoch", every row of the epoch weighs the same: sums are divided by the mean optimizer step.
+                With "step", the gradient is that of this step's batches merged, over all ranks and accumulation.
         """
-        loader = (self._cache.last("train") if self._driver.active else None) or self._training_loader()
-        trainer = self.trainer
+        loader, trainer = self.training_loader(), self.trainer
         if self._loss_weights is None or not self._loss_weights.serves(loader, by):
             self._loss_weights = LossWeights(loader, by)
-        step = integer("batch_idx", batch_idx, 0)
         if trainer is None or not trainer_state.is_running(trainer):
-            return self._loss_weights.weight(loader._current_place()[0], step, len(loader), 1)
-        if not trainer.training:
+            place, accumulation = loader.sampler.cursor.place, loader.sampler.planner.strategy.accumulate or 1
+            steps = loader.sampler.steps(place.epoch)
+        elif trainer.training:
+            place, accumulation = self._driver.place, trainer.accumulate_grad_batches
+            steps = int(min(trainer.num_training_batches, len(loader)))
+        else:
             raise ValueError("loss_weight is for training steps. To evaluate exactly, use a torchmetrics object.")
-        steps = int(min(trainer.num_training_batches, len(loader)))
-        return self._loss_weights.weight(
-            trainer_state.plan_epoch(trainer), step, steps, trainer.accumulate_grad_batches
-        )
+        place = place._replace(done=integer("batch_idx", batch_idx, 0))
+        return self._loss_weights.weight(place, steps, accumulation, across)
 
     def in_order(self, predictions: Any) -> Any:
         """Join what `trainer.predict` returned into one entry per row, in the data's order. Call it on every rank.
@@ -176,25 +209,32 @@ class PlannedDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         """Return the place in training and a record of the plan, as a few plain values."""
         state: dict[str, Any] = {"version": STATE_VERSION}
-        if (loader := self._cache.last("train")) is not None:
-            place = None if self.trainer is None else trainer_state.saved_place(self.trainer, len(loader))
-            state["train"] = self._loaded_place or (loader.state_dict() if place is None else loader._state(*place))
-        return state
+        if (loader := self._cache.last("train")) is None:
+            return state
+        if self._loaded_place is not None:
+            return state | {"train": self._loaded_place}
+        if (saved := self._driver.saved_place()) is None:
+            return state | {"train": loader.state_dict()}
+        return state | {"train": state_at(loader, saved[0]), "epoch_over": saved[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
         if (place := state_dict.get("train")) is None:
             return
         if self._driver.active:
-            loader = self._training_loader()
-            loader._check_state(place)
-            self._driver.prepare_resume(place, loader)
+            self._loaders("train")
+            self._driver.prepare_resume(place, state_dict.get("epoch_over"))
         elif not trainer_state.is_running(self.trainer):
             self._loaded_place = place  # checked when training is asked for: evaluation may use other data
 
-    def _loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, Any]:
         """Return the options that only this kind of loader has."""
         raise NotImplementedError
+
+    def training_loader(self) -> Loader:
+        """Return the loader that training uses, bare, whatever `train_dataloader` wraps it in."""
+        in_use = self._cache.last("train") if self._driver.active else None
+        return self._loaders("train")[None] if in_use is None else in_use
 
     def _given(self) -> list[str]:
         return [split for split in SPLITS if getattr(self, split) is not None]
@@ -205,7 +245,7 @@ class PlannedDataModule(LightningDataModule):
 
     def _check_options(self) -> None:
         """Refuse options that could take no effect."""
-        sampler_for("train", self.sampler, self._batch_size, self._training_loader)
+        training_sampler(self.sampler, self._batch_size)
         keys_for(self.keys, "train", None)
         if not (given := self._given()):
             return
@@ -221,52 +261,65 @@ class PlannedDataModule(LightningDataModule):
             option = "A batch sampler instance serves" if self.weights is None else "weights serve"
             raise ValueError(f"{option} training only, but there is no train split. Add one, or leave the option out.")
         if given == ["train"] and is_own_instance(self.sampler) and self._batch_size is not None:
-            self._training_loader()  # what is no batch sampler at all gets its own message
+            self.training_loader()  # what is no batch sampler at all gets its own message
             raise ValueError("Beside a batch sampler instance, batch_size serves evaluation only. Leave it out.")
 
-    def _training_loader(self) -> Loader:
-        return self._loaders("train")[None]
-
     def _handed_out(self, split: str) -> Any:
-        loaders: dict[Any, Any] = self._loaders(split)
+        loaders: dict[Any, Any] = self._loaders(
+            split, "anew" if trainer_state.is_reloading(self.trainer) else "quickly"
+        )
+        for loader in loaders.values() if split == "predict" else ():
+            trainer_state.show_rows_to_writers(loader)
         if trainer_state.is_overfitting(self.trainer):
             loaders = {name: trainer_state.WithoutDataset(loader) for name, loader in loaders.items()}
         return loaders.get(None, loaders)
 
-    def _loaders(self, split: str) -> dict[str | None, Loader]:
+    def _loaders(self, split: str, look: Look = "not") -> dict[str | None, Loader]:
         self._require(split)
         rank, world_size = trainer_state.rank_and_world_size(self.trainer)
         options = {
             "seed": resolve_seed(self.seed),
             "collate": self.collate,
             "weights": self.weights if split == "train" else None,
+            "replacement": self.replacement,
             "rank": rank,
             "world_size": world_size,
-            **self._loader_options(),
+            **self.loader_options(),
         }
+        sizes = self._batch_size, self._accumulation()
         loaders = {}
         for name, data in parts_of(getattr(self, split)).items():
-            keys = keys_for(self.keys, split, name)
-            loader = loaders[name] = self._cache.get(
-                _where(split, name),
-                (data, keys, self.sampler),
-                (self._batch_size, *options.values()),
-                partial(self._make_loader, split, data, keys, options),
-            )
-            loader._driver = self._driver if split == "train" else trainer_state.SameEveryPass()
+            order = Order(data, keys_for(self.keys, split, name), self.sampler, sizes, options)
+            loader = self._cache.get(_where(split, name), order, partial(self._make_loader, split, order), look)
+            loader.sampler.cursor.driver = self._driver if split == "train" else trainer_state.SameEveryPass()
+            loaders[name] = loader
         return loaders
 
-    def _make_loader(self, split: str, data: Any, keys: Any, options: dict[str, Any], found_keys: Any) -> Loader:
-        sampler = sampler_for(split, self.sampler, self._batch_size, self._training_loader)
-        loader: Loader = self._loader_class(
-            data,
+    def _accumulation(self) -> int | None:
+        """Return the Trainer's accumulation, if the strategy plans by it. Only in training must the two agree."""
+        if self.trainer is None or not isinstance(self.sampler, Strategy) or "accumulate" not in self.sampler.sizes:
+            return None
+        return self.trainer.accumulate_grad_batches if self._driver.active or not self.sampler.accumulate else None
+
+    def _training_planner(self) -> Planner | None:
+        return None if self.train is None else self.training_loader().sampler.planner
+
+    def _make_loader(self, split: str, order: Order, keys: Any) -> Loader:
+        batch_size, accumulation = order.sizes
+        sampler = training_sampler(self.sampler, batch_size)
+        if accumulation is not None:
+            sampler = sampler.for_trainer(accumulation)
+        if split != "train":
+            sampler = evaluation_sampler(sampler, batch_size, self._training_planner)
+        loader: Loader = self.loader_class(
+            order.data,
             sampler,
             shuffle=split == "train" and isinstance(sampler, Strategy),  # a user's own sampler keeps its order
             training=split == "train",
-            keys=found_keys if keys is None else keys,
-            **options,
+            keys=keys,
+            **order.options,
         )
-        if split != "train" and not isinstance(sampler, Strategy):
+        if split != "train" and loader.sampler.planner.varies:  # a user's code made these batches
             check_each_row_once(loader)
         return loader
 

@@ -1,44 +1,63 @@
 """The DataModules: over columns, over datasets, and over a source."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sized
+from multiprocessing.context import BaseContext
+from typing import Any, Literal
 
 from batchloom._checks import flag
+from batchloom.collate.group import CollateLike
 from batchloom.datamodules import trainer_state
-from batchloom.datamodules.base import PlannedDataModule
-from batchloom.loaders.base import check_version
+from batchloom.datamodules.base import KeysBySplit, PlannedDataModule
+from batchloom.datamodules.splits import Splits
+from batchloom.loaders.base import SamplerLike
 from batchloom.loaders.dataset import DatasetLoader
-from batchloom.loaders.tensor import TensorLoader
-from batchloom.sampling.keys import balanced_weights
+from batchloom.loaders.fingerprint import hash_values
+from batchloom.loaders.state import check_version
+from batchloom.loaders.tensor import Columns, TensorLoader
+from batchloom.sampling.keys import PerRow, balanced_weights
 from batchloom.sources.base import SPLITS, Source
 
 
 class TensorDataModule(PlannedDataModule):
     """Batches of tensors, arrays and `Ragged` columns, in any containers.
 
-    Give `batch_size`, a `sampler`, or both. `on_device` keeps the columns on the Trainer's device and gathers there.
+    Args:
+        train: The columns to train on.
+        val: The same for validation, or several in `Splits`.
+        test: The same for testing.
+        predict: The same for prediction.
+        batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
+        sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
+        collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        seed: By default the one given to Lightning's `seed_everything`, else 0.
+        keys: Ready-made keys by split name, such as `{"train": lengths}`.
+        weights: One number a training row. Rows are then drawn in proportion to them.
+        replacement: With False, each row comes as often as its weight says, rounded up or down.
+        pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
+        on_device: Whether to keep the columns on the Trainer's device, and gather there.
 
     >>> import torch
     >>> [batch.tolist() for batch in TensorDataModule(val=torch.arange(3), batch_size=2).val_dataloader()]
     [[0, 1], [2]]
     """
 
-    _loader_class = TensorLoader
+    loader_class = TensorLoader
 
     def __init__(
         self,
-        train: Any = None,
-        val: Any = None,
-        test: Any = None,
-        predict: Any = None,
+        train: Columns | None = None,
+        val: Columns | Splits | None = None,
+        test: Columns | Splits | None = None,
+        predict: Columns | Splits | None = None,
         *,
         batch_size: int | None = None,
-        sampler: Any = None,
-        collate: Any = None,
+        sampler: SamplerLike | None = None,
+        collate: CollateLike | None = None,
         seed: int | None = None,
-        keys: Any = None,
-        weights: Any = None,
+        keys: KeysBySplit | None = None,
+        weights: PerRow | None = None,
+        replacement: bool = True,
         pin_memory: bool = False,
         on_device: bool = False,
     ) -> None:
@@ -47,10 +66,17 @@ class TensorDataModule(PlannedDataModule):
             raise ValueError("With on_device, no batch is copied from the host. Turn pin_memory off.")
         splits = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         super().__init__(
-            splits, batch_size=batch_size, sampler=sampler, collate=collate, seed=seed, keys=keys, weights=weights
+            splits,
+            batch_size=batch_size,
+            sampler=sampler,
+            collate=collate,
+            seed=seed,
+            keys=keys,
+            weights=weights,
+            replacement=replacement,
         )
 
-    def _loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, Any]:
         device = None
         if self.on_device and self.trainer is not None and trainer_state.is_running(self.trainer):
             device = str(self.trainer.strategy.root_device)
@@ -58,28 +84,49 @@ class TensorDataModule(PlannedDataModule):
 
 
 class DatasetDataModule(PlannedDataModule):
-    """Batches of map-style datasets. The worker options are those of torch's DataLoader."""
+    """Batches of map-style datasets.
 
-    _loader_class = DatasetLoader
+    Args:
+        train: The dataset to train on.
+        val: The same for validation, or several in `Splits`.
+        test: The same for testing.
+        predict: The same for prediction.
+        batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
+        sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
+        collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        seed: By default the one given to Lightning's `seed_everything`, else 0.
+        keys: Ready-made keys by split name, such as `{"train": lengths}`.
+        weights: One number a training row. Rows are then drawn in proportion to them.
+        replacement: With False, each row comes as often as its weight says, rounded up or down.
+        pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
+        num_workers: How many processes read batches. With 0, this one does.
+        persistent_workers: Whether workers live on between epochs.
+        prefetch_factor: How many batches each worker reads ahead.
+        multiprocessing_context: How workers start, such as "spawn".
+        worker_init_fn: Is called in each worker, with its number.
+    """
+
+    loader_class = DatasetLoader
 
     def __init__(
         self,
-        train: Any = None,
-        val: Any = None,
-        test: Any = None,
-        predict: Any = None,
+        train: Sized | None = None,
+        val: Sized | Splits | None = None,
+        test: Sized | Splits | None = None,
+        predict: Sized | Splits | None = None,
         *,
         batch_size: int | None = None,
-        sampler: Any = None,
-        collate: Any = None,
+        sampler: SamplerLike | None = None,
+        collate: CollateLike | None = None,
         seed: int | None = None,
-        keys: Any = None,
-        weights: Any = None,
+        keys: KeysBySplit | None = None,
+        weights: PerRow | None = None,
+        replacement: bool = True,
         pin_memory: bool = False,
         num_workers: int = 0,
         persistent_workers: bool = False,
         prefetch_factor: int | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         self.pin_memory = flag("pin_memory", pin_memory)
@@ -88,10 +135,17 @@ class DatasetDataModule(PlannedDataModule):
         self.worker_init_fn = worker_init_fn
         splits = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         super().__init__(
-            splits, batch_size=batch_size, sampler=sampler, collate=collate, seed=seed, keys=keys, weights=weights
+            splits,
+            batch_size=batch_size,
+            sampler=sampler,
+            collate=collate,
+            seed=seed,
+            keys=keys,
+            weights=weights,
+            replacement=replacement,
         )
 
-    def _loader_options(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, Any]:
         return {
             "pin_memory": self.pin_memory,
             "num_workers": self.num_workers,
@@ -105,7 +159,17 @@ class DatasetDataModule(PlannedDataModule):
 class SourceDataModule(TensorDataModule):
     """Batches of the splits that a source reads. Its fitted preprocessing goes into each checkpoint.
 
-    `weights="balanced"` draws each class of the target equally often.
+    Args:
+        source: Gives the columns of each split. It is read at once.
+        batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
+        sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
+        collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        seed: By default the one given to Lightning's `seed_everything`, else 0.
+        keys: Ready-made keys by split name, such as `{"train": lengths}`.
+        weights: One number a training row to draw it by, or "balanced" to draw each class equally often.
+        replacement: With False, each row comes as often as its weight says, rounded up or down.
+        pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
+        on_device: Whether to keep the columns on the Trainer's device, and gather there.
     """
 
     def __init__(
@@ -113,11 +177,12 @@ class SourceDataModule(TensorDataModule):
         source: Source,
         *,
         batch_size: int | None = None,
-        sampler: Any = None,
-        collate: Any = None,
+        sampler: SamplerLike | None = None,
+        collate: CollateLike | None = None,
         seed: int | None = None,
-        keys: Any = None,
-        weights: Any = None,
+        keys: KeysBySplit | None = None,
+        weights: PerRow | Literal["balanced"] | None = None,
+        replacement: bool = True,
         pin_memory: bool = False,
         on_device: bool = False,
     ) -> None:
@@ -136,6 +201,7 @@ class SourceDataModule(TensorDataModule):
             seed=seed,
             keys=keys,
             weights=balanced_weights(source.classes()) if self._balanced else weights,
+            replacement=replacement,
             pin_memory=pin_memory,
             on_device=on_device,
         )
@@ -160,4 +226,4 @@ class SourceDataModule(TensorDataModule):
             )
 
     def _training_rows(self) -> str | None:
-        return None if self.train is None else self._training_loader()._values
+        return None if self.train is None else hash_values(self.training_loader().dataset)

@@ -4,7 +4,11 @@ from typing import Any
 
 
 class Splits:
-    """Several validation, test or prediction sets, such as `val=Splits(near=a, far=b)`. Each gets its own loader."""
+    """Several validation, test or prediction sets, such as `val=Splits(near=a, far=b)`. Each gets its own loader.
+
+    Args:
+        **named: The data sets, by the names that their loaders and predictions get.
+    """
 
     # Not a mapping: that is one data set with named columns.
 

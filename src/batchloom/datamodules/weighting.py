@@ -1,21 +1,24 @@
-"""Loss weights that make unequal batches count as one merged batch."""
+"""Loss weights that make unequal batches count as one merged batch, or every row count the same."""
 
 from typing import Any
 
 import numpy as np
 
 from batchloom.loaders.base import Loader
+from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import as_amounts
+from batchloom.sampling.plan import Plan
 
 
 class LossWeights:
     def __init__(self, loader: Loader, by: Any) -> None:
         self.loader, self._by = loader, by
         self._amounts: np.ndarray | None = None
+        self._mean_step: dict[tuple[int, int, int], float] = {}
         if not isinstance(by, str):
             self._amounts = as_amounts(by, len(loader.dataset), "by")
         elif by == "tokens":
-            self._amounts = as_amounts(loader._pairing.truncated(loader._found_keys), len(loader.dataset), "The keys")
+            self._amounts = as_amounts(loader.fitting.truncated(loader.keys()), len(loader.dataset), "The keys")
         elif by != "rows":
             raise ValueError(f'by is {by!r}. Give "rows", "tokens", or one count for each training row.')
 
@@ -23,17 +26,34 @@ class LossWeights:
         both_named = isinstance(by, str) and isinstance(self._by, str)
         return loader is self.loader and (by == self._by if both_named else by is self._by)
 
-    def weight(self, epoch: int, step: int, steps: int, accumulation: int) -> float:
-        """Return the batch's share of its optimizer step, times what DDP and accumulation will divide by."""
-        if step >= steps:
-            raise ValueError(f"batch_idx is {step}, but a training epoch has {steps} batches.")
-        sampler = self.loader.sampler
-        plan, ranks, first = sampler.plan(epoch), sampler.world_size, step - step % accumulation
+    def weight(self, place: Place, steps: int, accumulation: int, across: str) -> float:
+        """Return the share of the batch at `place`, times what DDP and accumulation will divide by.
 
-        def amount(start: int, stop: int) -> float:
-            rows = plan.order[plan.bounds[start] : plan.bounds[stop]]
-            return len(rows) if self._amounts is None else float(self._amounts[rows].sum())
+        An epoch has `steps` batches on each rank.
+        """
+        sampler, (epoch, step, legs) = self.loader.sampler, place
+        if across not in ("step", "epoch"):
+            raise ValueError(f'across is {across!r}. Give "step" or "epoch".')
+        # Before the plan of `legs`, which the planner then keeps.
+        total = self._of_mean_step(epoch, steps, accumulation) if across == "epoch" else None
+        ranks, skipped = sampler.world_size, sampler.first_step(epoch, legs)
+        if not skipped <= step < steps:
+            raise ValueError(f"batch_idx is {step}, but this epoch's batches are numbered {skipped} to {steps - 1}.")
+        plan = sampler.planner.plan(epoch, legs)
+        if total is None:
+            first = step - step % accumulation
+            start, stop = max(first, skipped) - skipped, min(first + accumulation, steps) - skipped
+            total = self._amount(plan, start * ranks, stop * ranks)
+        batch = (step - skipped) * ranks + sampler.rank
+        return self._amount(plan, batch, batch + 1) * ranks * accumulation / total if total else 0.0
 
-        batch = step * ranks + sampler.rank
-        window = amount(first * ranks, min(first + accumulation, steps) * ranks)
-        return amount(batch, batch + 1) * ranks * accumulation / window if window else 0.0
+    def _of_mean_step(self, epoch: int, steps: int, accumulation: int) -> float:
+        sampler, asked = self.loader.sampler, (epoch, steps, accumulation)
+        if asked not in self._mean_step:
+            total = self._amount(sampler.planner.plan(epoch), 0, steps * sampler.world_size)
+            self._mean_step = {asked: total / -(-steps // accumulation)}
+        return self._mean_step[asked]
+
+    def _amount(self, plan: Plan, start: int, stop: int) -> float:
+        rows = plan.order[plan.bounds[start] : plan.bounds[stop]]
+        return len(rows) if self._amounts is None else float(self._amounts[rows].sum())

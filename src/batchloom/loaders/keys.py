@@ -11,21 +11,37 @@ from batchloom.columns import tree
 from batchloom.columns.column import as_column
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.rows import Rows, ragged_columns
-from batchloom.sampling.keys import Key, as_keys, field_of, key_function, scan
+from batchloom.sampling.keys import Key, as_keys, field_of, key_function, keys_of_rows, read_each, scan
 from batchloom.sampling.randomness import Seeded
+
+_PROBED_ROWS = 64
 
 
 def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
     """Return each row's key, or None if `key` is None and the data has no default. Columns need no scan."""
     if isinstance(dataset, Rows) and not callable(key):
         return _column_keys(dataset, key)
-    function = _default_key(read_rows(dataset, [0])[0]) if key is None else key_function(key)
+    function = _function_for(dataset, key)
     return None if function is None else scan(dataset, function)
+
+
+def probed_rows(dataset: Any) -> list[int]:
+    """Return a few rows from all over the data."""
+    return np.unique(np.linspace(0, len(dataset) - 1, _PROBED_ROWS).astype(int)).tolist()
+
+
+def probed_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
+    function = _function_for(dataset, key)
+    return None if function is None else as_keys(Seeded()(0, keys_of_rows, dataset, function, probed_rows(dataset)))
+
+
+def _function_for(dataset: Any, key: Key | None) -> Callable[[Any], Any] | None:
+    return _default_key(read_rows(dataset, [0])[0]) if key is None else key_function(key)
 
 
 def read_rows(dataset: Any, rows: list[int]) -> list[Any]:
     """Look at some samples. A dataset that augments at random gives the same ones each time."""
-    return Seeded()(0, lambda: [dataset[row] for row in rows])
+    return Seeded()(0, read_each, dataset, rows)
 
 
 def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:

@@ -30,24 +30,32 @@ class Fetcher(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self.dataset, self.collate = dataset, collate
-        self._seeded = Seeded()
+        self._seeded = Seeded(apart=True)
 
     def __getitem__(self, task: Task) -> Any:
         return self._seeded(task[0], self._batch, task[1])
 
     def _batch(self, rows: list[int]) -> Any:
         try:
-            samples = fetch(self.dataset, rows)
-            if isinstance(self.collate, OwnCollate):
-                return self.collate.function(samples)
+            return self._collated(fetch(self.dataset, rows), rows)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"The dataset or collate raised StopIteration on the rows {rows}.") from error
-        if isinstance(samples, Mapping) or len(samples) != len(rows):
+
+    def _collated(self, samples: Any, rows: list[int]) -> Any:
+        function = self.collate.function if isinstance(self.collate, OwnCollate) else None
+        if function is None and (isinstance(samples, Mapping) or len(samples) != len(rows)):
             raise TypeError(
                 f"The dataset's __getitems__ gave a {type(samples).__name__} of {len(samples)} for {len(rows)} rows. "
                 "Return one sample per row or, for a ready batch, pass a collate function that returns its argument."
             )
-        return self.collate(samples)
+        try:
+            return (function or self.collate)(samples)
+        except Exception as error:
+            absent = (
+                [row for row, each in zip(rows, samples, strict=False) if each is None] if type(samples) is list else []
+            )
+            error.add_note(f"Row {absent[0]} is None." if absent else f"The samples are, in order, the rows {rows}.")
+            raise
 
 
 class Workers:
@@ -102,9 +110,10 @@ class Workers:
         except Exception as error:
             # torch's frames would keep the workers running until a garbage collection, which then stalls on them.
             traceback.clear_frames(error.__traceback__)
+            loader = None  # a worker may have died, and its place would stay empty
             raise
         finally:
-            if loader.persistent_workers:
+            if loader is not None and loader.persistent_workers:
                 self._idle = loader
 
     def stop(self) -> None:

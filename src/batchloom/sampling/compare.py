@@ -3,21 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from batchloom.sampling.keys import as_keys, codes_of
-from batchloom.sampling.layout import Buckets
+from batchloom.sampling.buckets import Buckets
+from batchloom.sampling.global_batches import GlobalBatches
+from batchloom.sampling.keys import PerRow, as_keys, codes_of
 from batchloom.sampling.packing import Packing
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
 from batchloom.sampling.report import PlanReport
-from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, Strategy, TokenBudget
+from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
+from batchloom.sampling.strategy import Strategy
 
 # Shares of the work, or of the batches, that are too small to act on.
 _WASTE_MARGIN = 0.15
 _SKEW_MARGIN = 0.15
+_PARTS = 4  # a step of GlobalBatches is cut into at least so many batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +50,30 @@ class Comparison:
 
 
 def compare_strategies(
-    keys: Any,
+    keys: PerRow | int,
     batch_size: int = 64,
     *,
     strategies: Mapping[str, Strategy | None] | None = None,
-    labels: Any = None,
-    weights: Any = None,
+    labels: PerRow | None = None,
+    weights: PerRow | None = None,
+    replacement: bool = True,
     seed: int | None = None,
     world_size: int = 1,
 ) -> Comparison:
     """Plan an epoch with each strategy that suits the keys, at about `batch_size` rows a batch.
 
-    `keys` is as for `PlanSampler`. `strategies` adds others by name, replaces those of the same name or, with None,
-    leaves one out. With one of `labels` per row, it warns of strategies that keep a label out of many batches. It
-    recommends the simplest strategy whose padding and idle time are near the least, among those that take at most
-    twice the steps of standard batches.
+    It recommends the simplest strategy whose padding and idle time are near the least, among those that draw no warning
+    and take at most twice the optimizer steps of standard batches.
+
+    Args:
+        keys: One key a row, such as its length, or the row count.
+        batch_size: The rows of a standard batch on each rank.
+        strategies: Further ones by name. They replace those of the same name, and None leaves one out.
+        labels: One class a row. It then warns of strategies that keep a label out of many batches.
+        weights: One number a row, by which rows are drawn.
+        replacement: Whether weighted rows are drawn with replacement.
+        seed: By default the one given to Lightning's `seed_everything`, else 0.
+        world_size: How many ranks share each step.
 
     >>> comparison = compare_strategies([2, 50] * 100, batch_size=10)
     >>> comparison.recommended, round(comparison.reports["standard"].padding, 2)
@@ -72,54 +83,59 @@ def compare_strategies(
     def sampler_of(strategy: Strategy) -> PlanSampler:
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategies holds {strategy!r:.40}. Give strategies, such as LengthBuckets(64).")
-        return PlanSampler(strategy, keys, shuffle=True, seed=seed, world_size=world_size, weights=weights)
+        return PlanSampler(
+            strategy, keys, shuffle=True, seed=seed, world_size=world_size, weights=weights, replacement=replacement
+        )
 
-    standard = sampler_of(StandardBatches(batch_size))
-    lengths = standard._lengths
-    labels = None if labels is None else as_keys(labels)
-    if labels is not None and len(labels) != standard._rows:
-        raise ValueError(f"labels has {len(labels)} values, but there are {standard._rows} rows. Give one per row.")
-    named = {**_usual(standard._keys, lengths, batch_size), **(strategies or {})}
+    standard = sampler_of(StandardBatches(batch_size)).planner
+    lengths, classes = standard.lengths, None if labels is None else as_keys(labels)
+    if classes is not None and len(classes) != standard.rows:
+        raise ValueError(f"labels has {len(classes)} values, but there are {standard.rows} rows. Give one per row.")
+    named = {**_usual(standard.keys, lengths, batch_size, world_size), **(strategies or {})}
     chosen = {name: strategy for name, strategy in named.items() if strategy is not None}
     if "standard" not in chosen:
         raise ValueError("The others are measured against standard batches, so 'standard' cannot be left out.")
-    reports, warnings = {}, []
+    reports, skews = {}, {}
     edges: tuple[float, ...] = ()
     for name, strategy in chosen.items():
         sampler = sampler_of(strategy)
-        reports[name] = sampler.report()
-        if labels is not None and (skew := _label_skew(sampler.plan(), labels)):
-            warnings.append(f"{name} skews the labels: {skew}.")
-        layout = sampler._layout
-        if name == "length_buckets" and lengths is not None and isinstance(layout, Buckets):
-            edges = tuple(np.maximum.reduceat(lengths[layout._members()], layout.offsets[:-1]).tolist())
-    return Comparison(chosen, reports, _recommend(reports), tuple(warnings), lengths, edges, world_size)
+        reports[name], plan = sampler.report(), sampler.plan()
+        if strategy.accumulate is not None:  # it mixes optimizer steps, not their parts
+            plan = Plan(plan.order, plan.bounds[:: strategy.accumulate * world_size])
+        if classes is not None and (skew := _label_skew(plan, classes)):
+            skews[name] = f"{name} skews the labels: {skew}."
+        if name == "length_buckets" and lengths is not None:
+            buckets = strategy.prepare(lengths, standard.job)
+            edges = tuple(buckets.widest(lengths).tolist()) if isinstance(buckets, Buckets) else ()
+    sound = {name: report for name, report in reports.items() if name not in skews or name == "standard"}
+    return Comparison(chosen, reports, _recommend(sound, chosen), tuple(skews.values()), lengths, edges, world_size)
 
 
-def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int) -> dict[str, Strategy]:
+def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int, ranks: int) -> dict[str, Strategy]:
     """Return the strategies that take these keys, the simplest first."""
     usual: dict[str, Strategy] = {"standard": StandardBatches(batch_size)}
     if lengths is None:
         return usual if keys is None else usual | {"key_buckets": KeyBuckets(batch_size)}
     usual["length_buckets"] = LengthBuckets(batch_size)
-    if lengths.dtype.kind == "f":
-        return usual
-    longest = max(int(lengths.max()), 1)
-    tokens = max(math.ceil(batch_size * lengths.mean()), longest)
-    pack_length = 1 << (longest - 1).bit_length()
-    return usual | {
-        "token_budget": TokenBudget(tokens),
-        "key_buckets": KeyBuckets(batch_size),
-        "packing": Packing(pack_length, batch_size=max(round(tokens / pack_length), 1)),
-    }
+    if lengths.dtype.kind != "f":
+        longest = max(int(lengths.max()), 1)
+        tokens = max(math.ceil(batch_size * lengths.mean()), longest)
+        pack_length = 1 << (longest - 1).bit_length()
+        usual["token_budget"] = TokenBudget(tokens)
+        usual["key_buckets"] = KeyBuckets(batch_size)
+        usual["packing"] = Packing(pack_length, batch_size=max(round(tokens / pack_length), 1))
+    step_rows, accumulate = batch_size * ranks, -(-_PARTS // ranks)
+    if len(lengths) // -(-len(lengths) // step_rows) >= accumulate * ranks:
+        usual["global_batches"] = GlobalBatches(step_rows, accumulate=accumulate)
+    return usual
 
 
-def _recommend(reports: Mapping[str, PlanReport]) -> str:
+def _recommend(reports: Mapping[str, PlanReport], strategies: Mapping[str, Strategy]) -> str:
     # Tiny batches have no padding either, but each step has a cost of its own.
     useful = {
         name: (1 - (report.padding or 0)) * (1 - report.idle)
         for name, report in reports.items()
-        if report.steps <= 2 * reports["standard"].steps
+        if report.steps / (strategies[name].accumulate or 1) <= 2 * reports["standard"].steps
     }
     return next(name for name, share in useful.items() if share >= max(useful.values()) - _WASTE_MARGIN)
 

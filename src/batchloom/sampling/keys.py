@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from batchloom.sampling.randomness import Seeded
 
 Key = Callable[[Any], Any] | str | int
+PerRow = Sequence[Any] | np.ndarray | Tensor  # one value for each row
 
 _SCAN_BLOCK = 64
 
@@ -68,10 +69,49 @@ def dataset_length(dataset: Any) -> int:
     return len(dataset)
 
 
+def read_each(dataset: Any, rows: list[int]) -> list[Any]:
+    samples: list[Any] = []
+    try:
+        for row in rows:
+            samples.append(dataset[row])
+    except Exception as error:
+        error.add_note(f"This happened in row {rows[len(samples)]} of the dataset.")
+        raise
+    return samples
+
+
 def fetch(dataset: Any, rows: list[int]) -> Any:
-    """Read samples as torch's DataLoader does."""
-    fetch_many = getattr(dataset, "__getitems__", None)
-    return fetch_many(rows) if fetch_many else [dataset[row] for row in rows]
+    """Read samples as torch's DataLoader does. An error names its row."""
+    if (fetch_many := getattr(dataset, "__getitems__", None)) is None:
+        return read_each(dataset, rows)
+    try:
+        return fetch_many(rows)
+    except Exception as error:
+        failing = next(([row] for row in rows if _fails(fetch_many, [row])), rows)
+        error.add_note(f"This happened in row {' or '.join(map(str, failing))} of the dataset.")
+        raise
+
+
+def _fails(function: Callable[[Any], Any], argument: Any) -> bool:
+    try:
+        function(argument)
+    except Exception:
+        return True
+    return False
+
+
+def keys_of_rows(dataset: Any, function: Callable[[Any], Any], rows: list[int]) -> list[Any]:
+    samples = fetch(dataset, rows)
+    if not isinstance(samples, list):  # this __getitems__ gives a ready batch
+        samples = read_each(dataset, rows)
+    keys: list[Any] = []
+    try:
+        for sample in samples:
+            keys.append(_plain(function(sample)))
+    except Exception as error:
+        error.add_note(f"This happened with the key of row {rows[len(keys)]}, a {type(sample).__name__}.")
+        raise
+    return keys
 
 
 def scan(dataset: Any, function: Callable[[Any], Any]) -> np.ndarray:
@@ -82,10 +122,7 @@ def scan(dataset: Any, function: Callable[[Any], Any]) -> np.ndarray:
         with tqdm(total=len(dataset), desc="Reading keys", unit="row", delay=0.5) as progress:
             for start in range(0, len(dataset), _SCAN_BLOCK):
                 rows = list(range(start, min(start + _SCAN_BLOCK, len(dataset))))
-                samples = fetch(dataset, rows)
-                if not isinstance(samples, list):  # this __getitems__ gives a ready batch
-                    samples = [dataset[row] for row in rows]
-                yield from map(_plain, map(function, samples))
+                yield from keys_of_rows(dataset, function, rows)
                 progress.update(len(rows))
 
     # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
@@ -158,7 +195,7 @@ def as_amounts(values: Any, rows: int, name: str) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def balanced_weights(classes: Sequence[Any] | np.ndarray | Tensor) -> np.ndarray:
+def balanced_weights(classes: PerRow) -> np.ndarray:
     """Return row weights under which every class is drawn equally often.
 
     >>> balanced_weights(["a", "b", "a"]).tolist()

@@ -7,10 +7,11 @@ import numpy as np
 
 from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
+from batchloom.sampling.buckets import shuffle_within, sort_by
 from batchloom.sampling.keys import Key, check_key, histogram
-from batchloom.sampling.layout import Layout, shuffle_within, sort_by
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.strategies import Strategy, size
+from batchloom.sampling.strategies import check_fit, checked_lengths, size
+from batchloom.sampling.strategy import Grouping, Job, Strategy
 
 MAX_PACK_LENGTH = 2**31 - 1
 # Without a limit, the time would grow with the square of the number of distinct lengths.
@@ -21,9 +22,17 @@ class Packing(Strategy):
     """A batch holds the rows of `batch_size` packs of `pack_length` positions. No row is cut.
 
     The `Pack` collate lays the rows out; loaders use it unless told otherwise.
+
+    Args:
+        pack_length: The positions of a pack.
+        batch_size: The packs of a batch on each rank.
+        key: A field's name or position, or a function of a sample. By default the length of the first sequence.
+        costliest_first: Whether to open each epoch with a full batch, so that lack of memory shows at once.
     """
 
     batch_size: int
+    pack_length: int
+    sizes = ("pack_length", "batch_size")
 
     def __init__(
         self, pack_length: int, *, batch_size: int = 1, key: Key | None = None, costliest_first: bool = False
@@ -33,19 +42,21 @@ class Packing(Strategy):
         self.key = check_key(key)
         self.costliest_first = flag("costliest_first", costliest_first)
 
-    def _layout(self, keys: np.ndarray) -> Layout:
-        lengths = self._check_lengths(keys, whole=True)
-        self._check_fit(lengths, self.pack_length, "pack_length")
+    def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
+        lengths = checked_lengths(self, keys, whole=True)
+        check_fit(self, lengths, self.pack_length, "pack_length")
         return Packs(lengths, self.pack_length, self.batch_size)
 
-    def _costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
+    def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         offsets = offsets_of(lengths[plan.order])
         batches = (offsets[start : stop + 1] for start, stop in pairwise(plan.bounds.tolist()))
         return np.array([len(fill_in_order(batch, self.pack_length)) - 1 for batch in batches]) * self.pack_length
 
 
-class Packs(Layout):
+class Packs(Grouping):
     """The lengths in each pack are fixed. Each epoch, rows of equal length trade places, and packs trade batches."""
+
+    draws = True
 
     def __init__(self, lengths: np.ndarray, pack_length: int, batch_size: int) -> None:
         self.lengths, self.pack_length, self.batch_size = lengths, pack_length, batch_size
@@ -61,7 +72,7 @@ class Packs(Layout):
         slots = self.slots.select(packs)
         return Plan(rows[slots.order], np.append(slots.bounds[: -1 : self.batch_size], slots.bounds[-1]))
 
-    def plan(self, rng: np.random.Generator | None) -> Plan:
+    def plan(self, rng: np.random.Generator | None, epoch: int = 0) -> Plan:
         if rng is None:
             return self._batched(self.members, np.arange(len(self.slots)))
         return self._batched(shuffle_within(self.members, self.offsets, rng), rng.permutation(len(self.slots)))

@@ -1,8 +1,9 @@
 """A plan: one epoch's batches, as a row order and batch boundaries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,15 @@ from batchloom._spans import offsets_of, positions
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Batch `i` holds the rows `order[bounds[i]:bounds[i + 1]]`. Iterating gives each batch as a list."""
+    """One epoch's batches. Iterating or indexing gives each batch as a list of row numbers.
+
+    Attributes:
+        order: The row numbers of all batches, end to end, as an array of integers.
+        bounds: Where each batch starts in `order`, and where the last one ends.
+
+    >>> list(Plan(np.array([4, 0, 2]), np.array([0, 2, 3])))
+    [[4, 0], [2]]
+    """
 
     order: np.ndarray
     bounds: np.ndarray
@@ -23,8 +32,13 @@ class Plan:
         order = self.order.data
         return (order[start:stop].tolist() for start, stop in pairwise(self.bounds.data))
 
+    def __getitem__(self, batch: int) -> list[int]:
+        batch = range(len(self))[batch]
+        return self.order[self.bounds[batch] : self.bounds[batch + 1]].tolist()
+
     @property
     def sizes(self) -> np.ndarray:
+        """The number of rows in each batch."""
         return np.diff(self.bounds)
 
     def maxima(self, amounts: np.ndarray) -> np.ndarray:
@@ -33,7 +47,7 @@ class Plan:
     def select(self, batches: np.ndarray) -> "Plan":
         """Return the plan of just these batches, in this order."""
         starts, sizes = self.bounds[batches], self.sizes[batches]
-        if 0 < 32 * len(batches) <= len(self.order) * len(batches) / len(self):  # large batches copy faster whole
+        if len(batches) and len(self.order) >= 32 * len(self):  # large batches copy faster whole
             spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
             return Plan(np.concatenate([self.order[start:stop] for start, stop in spans]), offsets_of(sizes))
         return Plan(self.order[positions(starts, sizes)], offsets_of(sizes))
@@ -41,3 +55,55 @@ class Plan:
     def skip(self, batches: int) -> "Plan":
         start = self.bounds[batches]
         return Plan(self.order[start:], self.bounds[batches:] - start) if batches else self
+
+    def first(self, batches: int) -> "Plan":
+        return Plan(self.order[: self.bounds[batches]], self.bounds[: batches + 1]) if batches < len(self) else self
+
+    def restricted_to(self, rows: np.ndarray) -> "Plan":
+        """Return the plan of just these rows, each at most as often as it is listed. Emptied batches go."""
+        by_row = np.argsort(self.order, kind="stable")
+        ordered = self.order[by_row]
+        times_before = np.arange(len(ordered)) - ordered.searchsorted(ordered)
+        kept = np.empty(len(ordered), dtype=bool)
+        kept[by_row] = times_before < np.bincount(rows, minlength=ordered.max(initial=0) + 1)[ordered]
+        return Plan(self.order[kept], np.unique(offsets_of(kept)[self.bounds]))
+
+    def read_only(self) -> "Plan":
+        order, bounds = self.order.view(), self.bounds.view()
+        order.flags.writeable = bounds.flags.writeable = False
+        return Plan(order, bounds)
+
+
+# An epoch may repeat rows, but one this much longer than the data is taken for an endless sampler.
+_MAX_BATCHES_PER_ROW, _MAX_BATCHES_OF_SMALL_DATA = 10, 1_000_000
+
+
+def checked_plan(batches: Plan | Iterable[Any], rows: int, maker: str) -> Plan:
+    """Return a plan of its own from what a user's code gave."""
+    if isinstance(batches, Plan):
+        order, bounds = np.array(batches.order), np.array(batches.bounds)
+        if bounds.dtype.kind not in "iu" or bounds[:1].tolist() != [0] or bounds[-1] != len(order):
+            raise ValueError(f"{maker} gave the bounds {bounds!r:.60}. Give integers from 0 to {len(order)}.")
+    else:
+        listed = _listed(batches, max(_MAX_BATCHES_PER_ROW * rows, _MAX_BATCHES_OF_SMALL_DATA), maker)
+        order, bounds = np.array(list(chain.from_iterable(listed))), offsets_of([len(batch) for batch in listed])
+    plan = Plan(order, bounds.astype(np.int64))
+    if (empty := np.flatnonzero(plan.sizes < 1)).size:
+        raise ValueError(f"Batch {empty[0]} of {maker} is empty. Yield at least one row in each.")
+    if len(order) and (order.ndim != 1 or order.dtype.kind not in "iu"):
+        raise TypeError(f"{maker} gave {order.dtype} values such as {order[0]!s:.40}. Yield row numbers.")
+    if (outside := order[(order < 0) | (order >= rows)]).size:
+        raise ValueError(f"{maker} gave row {outside[0]}, but the rows are 0 to {rows - 1}.")
+    return Plan(order.astype(np.int64), plan.bounds)
+
+
+def _listed(batches: Iterable[Any], limit: int, maker: str) -> list[list[Any]]:
+    listed = []
+    for batch in batches:
+        batch = batch.tolist() if hasattr(batch, "tolist") else batch
+        if not isinstance(batch, Iterable):
+            raise TypeError(f"{maker} gave {batch!r}, not a list of rows. Wrap it in BatchSampler(sampler=...).")
+        listed.append(list(batch))  # copied at once: a sampler may fill the same list again
+        if len(listed) > limit:
+            raise ValueError(f"{maker} gave over {limit} batches. Make it end each epoch.")
+    return listed

@@ -37,16 +37,31 @@ def derive_seed(stream: Stream, seed: int, *place: int) -> int:
     return int(derive(stream, seed, *place).generate_state(1)[0])
 
 
-def seed_globals(seed: int) -> None:
+def batch_seeds(seed: int, place: tuple[int, ...], batches: list[int]) -> list[np.ndarray]:
+    """Return a seed for each batch of each rank, no two alike. `batches` has each rank's count."""
+    each = [derive(Stream.FETCH, seed, place[0], rank, *place[1:]).generate_state(n) for rank, n in enumerate(batches)]
+    seeds, spares = np.concatenate(each), np.random.SFC64(derive(Stream.FETCH, seed, *place))
+    while len(firsts := np.unique(seeds, return_index=True)[1]) < len(seeds):
+        again = np.delete(np.arange(len(seeds)), firsts)
+        seeds[again] = spares.random_raw(len(again)) >> 32
+    return np.split(seeds, np.cumsum(batches)[:-1])
+
+
+def seed_globals(seed: int, apart: bool) -> None:
+    """With one seed, torch and numpy draw the same numbers. `apart` gives each library its own."""
     torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    np.random.seed(seed ^ 0x9E3779B9 if apart else seed)
+    random.seed(seed + 2**32 if apart else seed)
 
 
 class Seeded:
-    """Calls functions with the global generators of torch (CPU), numpy and Python seeded, and restores them after."""
+    """Calls functions with the global generators of torch (CPU), numpy and Python seeded, and restores them after.
 
-    def __init__(self) -> None:
+    Code that makes batches gets them `apart`. Code that finds keys or orders does not: released orders depend on that.
+    """
+
+    def __init__(self, apart: bool = False) -> None:
+        self._apart = apart
         self._bits = np.random.MT19937(0)
         self._small_bits = np.random.PCG64(0)
 
@@ -59,7 +74,7 @@ class Seeded:
         spare = np.random.get_state(legacy=False)
         np.random.mtrand.set_bit_generator(self._bits)
         try:
-            seed_globals(seed)
+            seed_globals(seed, self._apart)
             return function(*args)
         finally:
             torch.default_generator.set_state(torch_state)

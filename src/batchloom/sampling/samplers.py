@@ -1,7 +1,7 @@
 """Batch samplers with the calls of paddle's `BatchSampler` and of the same-size bucket sampler for graphs."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any
 
@@ -12,12 +12,20 @@ from torch.utils.data import IterableDataset, Sampler
 from batchloom._checks import flag, integer
 from batchloom.sampling.keys import Key, dataset_length, key_function, scan
 from batchloom.sampling.strategies import KeyBuckets
+from batchloom.sampling.strategy import Job
 
 
 class BatchSampler(Sampler[list[int]]):
     """Batches of the positions in `dataset`, or of whatever `sampler` yields. Shuffles use torch's global generator.
 
     A subclass may replace `__iter__` and `__len__`, and need not call this constructor.
+
+    Args:
+        dataset: Anything with a length. Give this or `sampler`.
+        sampler: An iterable of row numbers.
+        shuffle: Whether to shuffle the positions in `dataset` for each pass.
+        batch_size: The rows of a batch.
+        drop_last: Whether to leave out the short batch.
 
     >>> list(BatchSampler(range(5), batch_size=2))
     [[0, 1], [2, 3], [4]]
@@ -68,8 +76,14 @@ class _Positions(Sampler[int]):
 class BucketSampler(Sampler[list[int]]):
     """Batches whose rows share one key, reshuffled on each pass from `generator`, or else torch's global one.
 
-    Either `start_pos_data` lists where each group starts in a sorted dataset, or `key` finds the groups by reading the
-    dataset once. With neither, the key is "num_nodes".
+    Args:
+        dataset: A map-style dataset. It is read once, unless `start_pos_data` is given.
+        batch_size: The most rows of a batch.
+        start_pos_data: The first row of each group in a sorted dataset. Give this or `key`.
+        generator: The source of the shuffle.
+        key: A field's name or position, or a function of a sample. By default "num_nodes".
+        shuffle: Whether each pass has another order.
+        drop_last: Whether to leave out each group's short batch.
 
     >>> list(BucketSampler("aabbb", 2, [0, 2], shuffle=False))
     [[0, 1], [2, 3], [4]]
@@ -77,9 +91,9 @@ class BucketSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         batch_size: int,
-        start_pos_data: Any = None,
+        start_pos_data: Sequence[int] | np.ndarray | torch.Tensor | None = None,
         generator: torch.Generator | None = None,
         *,
         key: Key | None = None,
@@ -98,13 +112,13 @@ class BucketSampler(Sampler[list[int]]):
             keys = scan(dataset, key_function("num_nodes" if key is None else key))
         else:
             keys = _groups(start_pos_data, len(dataset))
-        self._layout = strategy._layout(keys)
-        if not self._layout.batches:
+        self._buckets = strategy.prepare(keys, Job())
+        if not self._buckets.batches:
             raise ValueError(
                 f"The plan is empty: no group of the {len(keys)} rows fills a batch of {batch_size}. "
                 "Lower batch_size or turn drop_last off."
             )
-        if never := self._layout.unreachable():
+        if never := self._buckets.unreachable():
             warnings.warn(
                 f"{never} of {len(keys)} rows can never be drawn: drop_last is on, and their groups hold less than "
                 "one batch.",
@@ -116,10 +130,10 @@ class BucketSampler(Sampler[list[int]]):
         if self.shuffle:
             device = "cpu" if self.generator is None else self.generator.device
             rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self.generator, device=device)))
-        yield from self._layout.plan(rng)
+        yield from self._buckets.plan(rng)
 
     def __len__(self) -> int:
-        return self._layout.batches
+        return self._buckets.batches or 0
 
 
 def _groups(start_pos_data: Any, rows: int) -> np.ndarray:

@@ -1,32 +1,16 @@
-"""Layouts: what a strategy fixes once for all epochs, so that the batch count never changes."""
+"""Buckets of rows, cut into batches once for all epochs, so that the batch count never changes."""
 
-from abc import ABC, abstractmethod
 from itertools import pairwise
 
 import numpy as np
 import torch
 
 from batchloom._shuffle import shuffled_rows
-from batchloom._spans import offsets_of
+from batchloom._spans import offsets_of, positions
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.strategy import Grouping
 
 _LONG_RUN = 4096  # below this, starting a torch generator costs more than it saves
-
-
-class Layout(ABC):
-    batches: int
-
-    @abstractmethod
-    def plan(self, rng: np.random.Generator | None) -> Plan:
-        """Return an epoch without replacement: shuffled by `rng`, or always the same."""
-
-    @abstractmethod
-    def draw(self, rng: np.random.Generator, weights: np.ndarray, batches: int) -> Plan:
-        """Return so many batches of rows drawn by weight, with replacement."""
-
-    def unreachable(self) -> int:
-        """Return how many rows no shuffle can bring into a batch."""
-        return 0
 
 
 def sort_by(codes: np.ndarray) -> np.ndarray:
@@ -49,12 +33,40 @@ def shuffle_within(members: np.ndarray, offsets: np.ndarray, rng: np.random.Gene
     return order
 
 
-class Buckets(Layout):
+def without_lone_rows(counts: np.ndarray, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Move the edges of buckets of rising width so that none has to leave a row alone. Return their counts and caps."""
+    counts = counts.copy()
+    for bucket in range(len(counts) - 1, 0, -1):
+        odd_pair = caps[bucket] == 2 and counts[bucket] % 2
+        if odd_pair or (counts[bucket] == 1 and caps[bucket] > 1):  # a row of the bucket below always fits
+            counts[bucket] += 1
+            counts[bucket - 1] -= 1
+    above = np.flatnonzero(counts[1:]) + 1
+    if counts[0] == 1 and len(above) and caps[above[0]] > 1:
+        counts[0], counts[above[0]] = 0, counts[above[0]] + 1
+    return counts[counts > 0], caps[counts > 0]
+
+
+def _even_sizes(counts: np.ndarray, batches: np.ndarray, multiple: int) -> np.ndarray:
+    """Spread each bucket over its batches, with further ones where those are largest, to reach a multiple of ranks."""
+    batches = batches.copy()
+    for _ in range(-batches.sum() % multiple):
+        if (after := counts / (batches + 1)).max() >= 2:
+            batches[after.argmax()] += 1
+    short, longer = np.divmod(counts, batches)
+    return short.repeat(batches) + (positions(0, batches) < longer.repeat(batches))
+
+
+class Buckets(Grouping):
     """Rows share a batch only within a bucket. Each bucket is cut into full batches and one remainder.
 
     `members` lists the rows bucket after bucket (None means 0, 1, 2...), and `caps` is each one's rows per batch.
-    Without a shuffle, a bucket's rows go in the order of `sort_keys`.
+    With `even_over` ranks, a bucket's batches differ by at most one row instead. Without a shuffle, a bucket's rows
+    go in the order of `sort_keys`.
     """
+
+    batches: int
+    draws = True
 
     def __init__(
         self,
@@ -62,6 +74,7 @@ class Buckets(Layout):
         counts: np.ndarray,
         caps: np.ndarray | int,
         drop_last: bool,
+        even_over: int | None = None,
         sort_keys: np.ndarray | None = None,
     ) -> None:
         self.members, self.counts, self.sort_keys = members, counts, sort_keys
@@ -70,9 +83,12 @@ class Buckets(Layout):
         self.drop_last = drop_last
         full, rest = np.divmod(counts, self.caps)
         per_bucket = full + (rest > 0)
-        sizes = self.caps.repeat(per_bucket)
         short = (per_bucket.cumsum() - 1)[rest > 0]
-        sizes[short] = rest[rest > 0]
+        if even_over is None:
+            sizes = self.caps.repeat(per_bucket)
+            sizes[short] = rest[rest > 0]
+        else:
+            sizes = _even_sizes(counts, per_bucket, even_over)
         self.bounds = offsets_of(sizes)
         self.kept = np.delete(np.arange(len(sizes)), short if drop_last else [])
         self.batches = len(self.kept)
@@ -80,7 +96,7 @@ class Buckets(Layout):
     def _members(self) -> np.ndarray:
         return np.arange(self.offsets[-1]) if self.members is None else self.members
 
-    def plan(self, rng: np.random.Generator | None) -> Plan:
+    def plan(self, rng: np.random.Generator | None, epoch: int = 0) -> Plan:
         if rng is None:
             order = self._members() if self.sort_keys is None else sort_by(self.sort_keys)
         elif self.members is None:
@@ -88,8 +104,7 @@ class Buckets(Layout):
         else:
             order = shuffle_within(self.members, self.offsets, rng)
         if len(self.counts) == 1:  # the batches are in random order already, and the short one stays last
-            bounds = self.bounds[: self.batches + 1]
-            return Plan(order[: bounds[-1]], bounds)
+            return Plan(order, self.bounds).first(self.batches)
         return Plan(order, self.bounds).select(self.kept if rng is None else rng.permutation(self.kept))
 
     def draw(self, rng: np.random.Generator, weights: np.ndarray, batches: int) -> Plan:
@@ -105,6 +120,10 @@ class Buckets(Layout):
         first, last = offsets[buckets], offsets[buckets + 1] - 1
         places = reach.searchsorted(reach[first] + rng.random(len(buckets)) * masses[buckets], "right") - 1
         return Plan(members[places.clip(first, last)], offsets_of(caps[chosen]))
+
+    def widest(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the length of each bucket's longest row."""
+        return np.maximum.reduceat(lengths[self._members()], self.offsets[:-1])
 
     def unreachable(self) -> int:
         return int(self.counts[self.counts < self.caps].sum()) if self.drop_last else 0

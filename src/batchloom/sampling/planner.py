@@ -1,0 +1,202 @@
+"""The planner: a pure function from an epoch to its plan over all ranks."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchloom._options import describe
+from batchloom._spans import round_up
+from batchloom.sampling import ranks
+from batchloom.sampling.keys import digest
+from batchloom.sampling.plan import Plan
+from batchloom.sampling.randomness import Stream, derive
+from batchloom.sampling.strategy import Grouping, Job, Rng, Strategy
+from batchloom.sampling.weights import Resampled
+
+_ROWS_DRAWN = (0.7, 1.4)  # an epoch's draws, as a multiple of the rows, that pass without a warning
+
+
+class Leg(NamedTuple):
+    """A part of an epoch that ran with other ranks or sizes, before the rows left were planned anew."""
+
+    world_size: int
+    sizes: dict[str, Any]
+    steps: int
+
+
+Legs = tuple[Leg, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Planner:
+    """Its arguments are checked already, and nobody else holds its arrays or its strategy."""
+
+    strategy: Strategy
+    rows: int
+    keys: np.ndarray | None
+    weights: np.ndarray | None
+    replacement: bool
+    shuffle: bool
+    job: Job
+    _last: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def lengths(self) -> np.ndarray | None:
+        """The keys, if they can be taken for lengths."""
+        keys = self.keys
+        return None if keys is None or keys.dtype == object or keys.min() < 0 else keys
+
+    @cached_property
+    def digests(self) -> dict[str, str | None]:
+        arrays = {"keys": self.keys, "weights": self.weights}
+        return {name: None if array is None else digest(array) for name, array in arrays.items()}
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        grouping = self.strategy.prepare(self._keys, self.job)
+        if self.weights is None or (self.replacement and grouping.draws):
+            return grouping
+        return Resampled(self.strategy, self._keys, self.job, self.weights, self.replacement)
+
+    @property
+    def varies(self) -> bool:
+        """Whether epochs may differ in their batch count."""
+        return self.grouping.batches is None
+
+    @cached_property
+    def first_count(self) -> int:
+        uncut = self.grouping.batches
+        return (
+            len(self.plan(0)) if uncut is None else self._at_least_one_step(self._even_count(uncut, self.rows), uncut)
+        )
+
+    def count(self, epoch: int) -> int:
+        """Return the number of an ordinary epoch's batches over all ranks."""
+        return len(self.plan(epoch)) if self.varies and epoch else self.first_count
+
+    def plan(self, epoch: int, legs: Legs = ()) -> Plan:
+        """Return an epoch's batches or, after `legs`, the rest. Batch `i` belongs to rank `i % world_size`."""
+        if not (self._random or self.grouping.follows_epoch):
+            epoch = 0
+        if (last := self._last.get("plan")) is None or last[0] != (epoch, legs):
+            del last
+            self._last.clear()  # frees the last plan before the next is made
+            last = self._last["plan"] = (epoch, legs), self._rest(epoch, legs) if legs else self._whole(epoch)
+        return last[1]
+
+    def costs(self, plan: Plan) -> np.ndarray:
+        return plan.sizes if self.lengths is None else self.strategy.costs(plan, self.lengths)
+
+    def resized(self, leg: Leg) -> "Planner":
+        """Return the planner that an earlier leg had."""
+        sizes = {name: leg.sizes[name] for name in self.strategy.sizes if name in leg.sizes}
+        return replace(self, strategy=self.strategy.replace(**sizes), job=self.job._replace(world_size=leg.world_size))
+
+    def caveats(self) -> list[str]:
+        """Describe how every epoch differs from giving each row once."""
+        if self.weights is not None:
+            return self._caveats_of_weights(self.weights)
+        rows = len(self.grouping.plan(self._rng(0)).order) if self.varies else self.rows
+        if self.first_count > rows:
+            return [
+                f"{self.first_count - rows} row(s) are repeated in each epoch, because {rows} rows in batches of one "
+                f"cannot give {self.job.world_size} ranks equal steps."
+            ]
+        if not self.strategy.drop_last:
+            return []
+        never = self.grouping.unreachable() if self.shuffle else self.rows - len(self.plan(0).order)
+        cause = "their buckets hold less than one batch" if self.shuffle else "there is no shuffle"
+        return [f"{never} of {self.rows} rows can never be drawn: drop_last is on, and {cause}."] if never > 0 else []
+
+    def _caveats_of_weights(self, weights: np.ndarray) -> list[str]:
+        found = []
+        if zero := np.count_nonzero(weights == 0):
+            found.append(f"{zero} of {self.rows} rows have a weight of 0, and can never be drawn.")
+        drawn = len(self.plan(0).order)
+        if self.replacement and not _ROWS_DRAWN[0] <= drawn / self.rows <= _ROWS_DRAWN[1]:
+            found.append(
+                f"With these weights an epoch draws {drawn} rows, but the data has {self.rows}: each batch is drawn "
+                "full, and their count is kept. For an epoch of about as many rows as the data, set replacement=False."
+            )
+        return found
+
+    @property
+    def _keys(self) -> np.ndarray:
+        return np.broadcast_to(0, self.rows) if self.keys is None else self.keys
+
+    @property
+    def _random(self) -> bool:
+        return self.shuffle or self.weights is not None
+
+    def _rng(self, *place: int) -> Rng | None:
+        return (
+            np.random.Generator(np.random.SFC64(derive(Stream.PLAN, self.job.seed, *place))) if self._random else None
+        )
+
+    def _even_count(self, batches: int, rows: int) -> int:
+        """Return how many batches the ranks take where the strategy makes so many, of so many rows."""
+        if self.strategy.drop_last:
+            return batches - batches % self.job.world_size
+        even = round_up(batches, self.job.world_size)
+        return even if self.job.training or self.weights is not None else min(even, rows)
+
+    def _at_least_one_step(self, count: int, uncut: int) -> int:
+        if count < self.job.world_size:
+            fix = "Lower batch_size or turn drop_last off" if self.strategy.drop_last else "Yield a batch for each rank"
+            raise ValueError(
+                f"The plan is empty: {describe(self.strategy)} makes {uncut} batches of {self.rows} rows for "
+                f"{self.job.world_size} rank(s). {fix}."
+            )
+        return count
+
+    def _whole(self, epoch: int) -> Plan:
+        rng = self._rng(epoch)
+        if rng is not None and self.weights is not None and self.grouping.draws:
+            return self._for_ranks(self.grouping.draw(rng, self.weights, self.first_count), self.first_count, rng)
+        plan = self.grouping.plan(rng, epoch)
+        if not self.varies:
+            return self._for_ranks(plan, self.first_count, rng)
+        count = self._at_least_one_step(self._even_count(len(plan), len(plan.order)), len(plan))
+        return self._for_ranks(plan, count, rng)
+
+    def _for_ranks(self, plan: Plan, count: int, rng: Rng | None) -> Plan:
+        plan = ranks.split_largest(plan.first(count), count)
+        if self.job.training:
+            plan = ranks.repeat_rows(plan, count)
+        by_cost = self.job.world_size > 1 and not self.strategy.keeps_order
+        if len(plan) and (by_cost or self.strategy.costliest_first):
+            return ranks.deal(plan, self.costs(plan), self.job.world_size, rng, self.strategy.costliest_first)
+        return plan
+
+    def _rest(self, epoch: int, legs: Legs) -> Plan:
+        planners = [*map(self.resized, legs), self]
+        plan, seen = planners[0].plan(epoch), np.zeros(self.rows, dtype=bool)
+        for number, (leg, planner) in enumerate(zip(legs, planners[1:], strict=True), 1):
+            done = min(leg.steps * leg.world_size, len(plan))
+            seen[plan.first(done).order] = True
+            rest = plan.skip(done)
+            if self.weights is None and not self.varies:
+                rest = _unseen(rest, seen)
+            plan = planner._replanned(rest, epoch, planner._rng(epoch, number))
+        return plan
+
+    def _replanned(self, rest: Plan, epoch: int, rng: Rng | None) -> Plan:
+        """Plan the rest of an epoch in no more batches than a whole one has, as a Trainer counts on that number."""
+        if not len(rest):
+            return rest
+        plan, limit = self.strategy.replan(rest, self._keys, self.job, rng), self.count(epoch)
+        only_draws = self.weights is not None and self.replacement
+        if len(plan) > limit and not only_draws:
+            plan = self._whole(epoch).restricted_to(rest.order)
+        return self._for_ranks(plan, min(self._even_count(len(plan), len(plan.order)), limit), rng)
+
+
+def _unseen(rest: Plan, seen: np.ndarray) -> Plan:
+    """Return each row that was not seen, once: without those repeated to even the ranks, and with those dropped."""
+    kept = rest.restricted_to(np.flatnonzero(~seen))
+    dropped = ~seen
+    dropped[kept.order] = False
+    order = np.append(kept.order, np.flatnonzero(dropped))
+    return Plan(order, np.unique(np.append(kept.bounds, len(order))))
