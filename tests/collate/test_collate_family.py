@@ -32,12 +32,13 @@ Pair = namedtuple("Pair", "tokens y")
 COLLATES = {
     "default": Pad(),
     "pad": Pad(1, round_to=4, side="left", max_length=3, mask="mask", lengths="lengths"),
-    "group": Group(ids=Pad(mask="mask"), labels=Pad(1), features=Stack()),
+    "group": Group(ids=Pad(mask="mask"), tags=Pad(1), features=Stack()),
     "dense as sequences": Group(features=Pad(round_to=4, lengths="lengths")),
     "append": Append(batch_axis=-1),
     "flat": Flat(),
     "jagged": Jagged(),
     "pack": Pack(6, 1, blank_first=True),
+    "later axes": Group(ids=Pad(axis=-1, mask="mask"), tags=Pad(1, round_to=3, axis=(0, 1), mask="real", lengths="n")),
 }
 every_collate = pytest.mark.parametrize("collate", COLLATES.values(), ids=COLLATES)
 # In twos, some batches have one length only, and it is also that of the features.
@@ -45,9 +46,9 @@ LENGTHS = [1, 5, 3, 3, 0, 0, 2, 0, 4]
 
 
 def columns(dtype=torch.float32, device="cpu"):
-    ids, labels = numbers(18, dtype=dtype).to(device), numbers(18, 2, dtype=dtype).to(device)
+    ids, tags = numbers(18, dtype=dtype).to(device), numbers(18, 2, dtype=dtype).to(device)
     dense = {"features": numbers(9, 3, dtype=dtype).to(device), "y": torch.arange(9, device=device)}
-    return {"ids": ragged(ids, LENGTHS), "labels": ragged(labels, LENGTHS), **dense}
+    return {"ids": ragged(ids, LENGTHS), "tags": ragged(tags, LENGTHS), **dense}
 
 
 def from_columns(data, collate, **options):
@@ -68,7 +69,7 @@ def test_columns_and_samples_give_the_same_batches(dtype):
 @every_collate
 def test_the_torch_path_gives_the_batches_of_the_numpy_path(collate):
     tracked = columns()
-    for values in (tracked["ids"].values, tracked["labels"].values, tracked["features"]):
+    for values in (tracked["ids"].values, tracked["tags"].values, tracked["features"]):
         values.requires_grad_()
     for batches in (from_columns(tracked, collate), from_samples(Rows(tracked), collate)):
         assert_same(batches, from_columns(columns(), collate))

@@ -4,7 +4,7 @@ import torch
 from columns.plain import DTYPES, HOLDERS, assert_same, numbers, padded, ragged, sequences
 from torch import tensor
 
-from batchloom import Group, Pad, Ragged, StandardBatches, TensorLoader
+from batchloom import DatasetLoader, Group, Pad, Ragged, Rows, StandardBatches, TensorLoader
 
 
 def random_options(rng):
@@ -85,6 +85,30 @@ def test_the_default_pads_what_varies_stacks_the_rest_and_lists_strings():
     assert_same(Pad()(samples), {**want, "text": ["a", "b"], "words": [["a", "b"], []], "none": None})
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_none_among_strings_is_listed_wherever_it_falls(place):
+    for present, gap in [("a", None), (["a", "b"], None), (["a", "b"], [None, "c", None]), (["a", "b"], [None])]:
+        texts = [gap if row == place else present for row in range(3)]
+        assert Pad(mask="mask")([{"text": text, "ids": [1]} for text in texts])["text"] == texts
+    with pytest.raises((ValueError, TypeError), match="None"):
+        Pad()([{"y": None if row == place else 1} for row in range(3)])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loader", [TensorLoader, lambda data, *args, **more: DatasetLoader(Rows(data), *args, **more)])
+def test_labels_padded_with_the_default_bring_one_warning(loader):
+    def batches(rows, collate):
+        return list(loader({"labels": Ragged.from_sequences(rows)}, StandardBatches(2), collate=collate))
+
+    uneven = [[1], [1, 2], [3], [3, 4]]
+    for collate in (None, Group(labels=Pad(round_to=2))):
+        with pytest.warns(UserWarning, match=r"data\['labels'\].*val=-100") as said:
+            batches(uneven, collate)
+        assert len(said) == 1
+    assert batches(uneven, Pad(val=0))[0]["labels"].tolist() == [[1, 0], [1, 2]]
+    assert batches([[1, 2], [3, 4]], None)[0]["labels"].tolist() == [[1, 2], [3, 4]]
+
+
 def test_options_leave_fields_of_a_fixed_length_alone():
     samples = [{"ids": [1] * length, "features": [0.5] * 3, "y": 7} for length in (1, 5)]
     batch = Pad(dtype="int16", max_length=2, round_to=4)(samples)
@@ -161,6 +185,8 @@ def test_no_value_is_changed_in_silence(pad, rows, message):
         (Pad(mask="x"), [{"x": [1]}], "'x', which the data has"),
         (Pad(mask="mask"), [{"a": [1], "b": [1, 2]}, {"a": [1, 2], "b": [1]}], "'a' and 'b'.*Group"),
         (Pad(round_to=4), [{"a": [1], "b": [1, 2]}], "cannot tell.*Group"),
+        (Pad(axis=2), [[[1]]], "axis is 2.*2 axes"),
+        (Pad(), [[[1], [2, 3]], [[[4]]]], "depth|axes"),
         (Pad(lengths="n"), [1, 2], "for sequences"),
         (Pad(max_length=1), [["a", "b"]], "for sequences"),
     ],
@@ -176,6 +202,9 @@ def test_bad_samples_are_refused(pad, samples, message):
         ({"val": "0"}, "val is '0'"),
         ({"val": -1, "dtype": "uint8"}, "-1.*uint8"),
         ({"dtype": "text"}, "dtype is 'text'"),
+        ({"axis": "time"}, "axis is 'time'"),
+        ({"axis": ()}, "axis is"),
+        ({"axis": (1, 1)}, "different"),
         ({"side": "top"}, "side is 'top'"),
         ({"max_length": 0}, "max_length"),
         ({"mask": True}, "mask is True"),

@@ -55,6 +55,16 @@ def test_packs_are_those_of_a_loop(hold, blank_first):
         assert torch.stack([batch["x"], batch["position_ids"], batch["segment_ids"]], 2).tolist() == want.tolist()
 
 
+def test_pack_converts_to_a_dtype_that_holds_the_pad_value():
+    rows, pack = sequences(LENGTHS, dtype=torch.uint16), Pack(val=-100, blank_first=True, dtype="int64")
+    for batch in both_loaders(rows, HOLDERS["tensor"], Packing(9, batch_size=3), pack):
+        assert_same(batch["x"], tensor(packed_by_a_loop([rows[row] for row in batch["row"]], 9, -100, True))[..., 0])
+    with pytest.raises(ValueError, match=r"300.*uint8"):
+        Pack(2, dtype="uint8")([{"x": [300]}])
+    with pytest.raises(ValueError, match=r"300.*uint8"):
+        TensorLoader({"x": ragged(tensor([300]), [1])}, Packing(2), collate=Pack(dtype="uint8"))
+
+
 def test_packing_collates_with_pack_unless_told_otherwise():
     data = {"x": ragged(torch.arange(8), [3, 1, 2, 2])}
     assert [batch["x"].shape for batch in TensorLoader(data, Packing(4))] == [(1, 4)] * 2

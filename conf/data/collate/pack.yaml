@@ -5,3 +5,4 @@ val: null
 position_ids: position_ids
 segment_ids: segment_ids
 blank_first: false
+dtype: null

@@ -8,3 +8,4 @@ side: right
 max_length: null  # longer rows are truncated
 mask: null  # the name of a new field that is True at real positions
 lengths: null  # the name of a new field for the lengths
+axis: null  # the axis or axes of a row that are its sequence; null: the first

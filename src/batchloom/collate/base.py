@@ -1,10 +1,15 @@
 """What a collate is: a function of samples, with traits that loaders plan by."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from batchloom._options import Options
+from batchloom.collate.fields import Field, split_fields
+from batchloom.collate.labels import count_labels
 from batchloom.collate.parts import Part, Reader
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
@@ -18,6 +23,7 @@ class Sizing(NamedTuple):
     axes: tuple[int, ...] | None = None  # the axes of a row that are its sequence, if named; else the first is
     max_length: int | None = None  # each row is cut to this length,
     round_to: int | None = None  # and then padded to a multiple of this
+    blank_first: bool = False  # whether a label at the first position of a row is never predicted
 
 
 class Collate(Options, ABC):
@@ -62,6 +68,18 @@ class Collate(Options, ABC):
     def with_pack_length(self, length: int | None) -> Self:
         """Return the collate for a strategy that fills packs of `length` or, with None, no packs. It may refuse."""
         return self
+
+    def split(self, samples: Sequence[Any], path: tree.Path = ()) -> dict[tree.Path, Field]:
+        """Return the fields that it reads from these samples. Their `axes`, `extents` and `lengths` follow `sizing`."""
+        return split_fields(samples, path, self.sizing.axes)
+
+    def count_labels(self, dataset: Any) -> np.ndarray:
+        """Return how many labels of each row a loss will count: those in `labels` that reach a batch, -100 aside.
+
+        A dataset is read once for this, and the columns of a `Rows` in blocks.
+        """
+        sizing = self.parts(("labels",))[0].sizing
+        return count_labels(dataset, "labels", slice(int(sizing.blank_first), sizing.max_length))
 
     def alters_equal_lengths(self) -> bool:
         """Whether sequences that happen to be equally long come out otherwise than stacked."""
@@ -110,3 +128,10 @@ class BuiltIn(Collate):
     @property
     def runs_user_code(self) -> bool:
         return not type(self).__module__.startswith(f"{__package__}.")  # a user's subclass may do anything
+
+    def warn_once(self, message: str) -> None:
+        """Warn of what any batch may show, but not again for the next."""
+        said = vars(self).setdefault("_said", set())
+        if message not in said:
+            warnings.warn(message, stacklevel=2)
+            said.add(message)

@@ -1,7 +1,8 @@
 """Samples taken apart into fields, and the question of which fields are sequences."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,14 @@ from batchloom.columns import tree
 from batchloom.columns.arrays import check_dense
 from batchloom.columns.samples import NUMBERS
 
+Axes = tuple[int, ...] | None  # the axes of a row that a user has named as its sequence
+
 _VALUES = (Tensor, np.ndarray, str, bytes, *NUMBERS)
+_TEXT = {str, bytes, type(None)}
+
+
+def _is_empty(item: Any) -> bool:
+    return isinstance(item, list) and not item
 
 
 def _innermost(value: Any) -> tuple[int, Any]:
@@ -24,33 +32,70 @@ def _innermost(value: Any) -> tuple[int, Any]:
     return depth, value
 
 
-def _depth(value: Any) -> int | None:
-    """Return the depth of nested lists of numbers or strings, or None if `value` holds anything else."""
+def _rank(value: Any, of_arrays: bool = False) -> int | None:
+    """Return the axes of nested lists of numbers, strings or, if asked, arrays. Anything else gives None."""
     depth, inner = _innermost(value)
+    if isinstance(inner, Tensor | np.ndarray) and (of_arrays or not depth):
+        return depth + inner.ndim
     return depth if isinstance(inner, (str, bytes, *NUMBERS)) else None
 
 
-def is_value(items: Sequence[Any]) -> bool:
-    """Tell values from containers of fields. A list is a value if it holds numbers, strings or lists of them."""
+def _holds_text(items: Iterable[Any]) -> bool:
+    """Whether the first thing in the items or their lists, None aside, is a string."""
+    for item in items:
+        for each in item if isinstance(item, list) else (item,):
+            if each is not None and not _is_empty(each):
+                return isinstance(_innermost([each])[1] if each is not item else each, str | bytes)
+    return False
+
+
+def is_value(items: Sequence[Any], axes: Axes = None) -> bool:
+    """Tell values from containers of fields.
+
+    A list is a value if it holds numbers, strings or lists of them. So is a list of like arrays, if axis 0 is named.
+    """
     first = items[0]
     if isinstance(first, _VALUES):
         return True
     if not isinstance(first, list):
         return tree.fields(first) is None
-    first = next((item for item in items if not isinstance(item, list) or item), first)
+    first = next((item for item in items if not _is_empty(item)), first)
     if not isinstance(first, list) or not first:
         return True
     kinds = set(map(type, first))
-    if all(issubclass(kind, NUMBERS) for kind in kinds) or kinds <= {str, bytes}:
+    if all(issubclass(kind, NUMBERS) for kind in kinds) or (kinds <= _TEXT and _holds_text(items)):
         return True
-    return kinds <= {list, tuple} and all(_depth([item]) for item in first)
+    if kinds <= {list, tuple} and all(_rank([item]) for item in first):
+        return True
+    if axes is None or 0 not in axes:
+        return False
+    ranks = {_rank(item, of_arrays=True) for item in first if not _is_empty(item)}
+    return len(ranks) == 1 and None not in ranks
+
+
+def resolve_axes(named: Axes, rank: int) -> tuple[int, ...]:
+    """Return the sequence axes of a row with `rank` axes, in rising order, or none if it lacks one that is named."""
+    named = named or (0,)
+    if not all(-rank <= axis < rank for axis in named):
+        return ()
+    return tuple(sorted({axis % rank for axis in named}))
+
+
+def _largest_shape(item: Any, rank: int) -> tuple[int, ...]:
+    """Return the `rank` sizes of the smallest box that holds an array, or nested lists of any lengths."""
+    if not isinstance(item, list | tuple):
+        shape = getattr(item, "shape", ())
+        return shape if len(shape) == rank else (*shape, *[0] * rank)[:rank]
+    if rank == 1 or not item:
+        return len(item), *[0] * (rank - 1)
+    return len(item), *map(max, zip(*(_largest_shape(inner, rank - 1) for inner in item), strict=True))
 
 
 class Field:
     """One field's value in each sample."""
 
-    def __init__(self, items: Sequence[Any], path: tree.Path) -> None:
-        self.items, self.path = items, path
+    def __init__(self, items: Sequence[Any], path: tree.Path, named_axes: Axes = None) -> None:
+        self.items, self.path, self.named_axes = items, path, named_axes
         self.where = tree.name(path)
 
     @cached_property
@@ -61,21 +106,52 @@ class Field:
     @cached_property
     def rank(self) -> int:
         example = self.example
-        if isinstance(example, Tensor):
-            check_dense(example, self.where)
-        return example.ndim if isinstance(example, Tensor | np.ndarray) else _depth(example) or 0
+        if isinstance(example, Tensor | np.ndarray):
+            if isinstance(example, Tensor):
+                check_dense(example, self.where)
+            return example.ndim
+        if self.named_axes is None:
+            return _rank(example) or 0
+        if _is_empty(example):  # it could stand for any number of axes
+            return max(axis + 1 if axis >= 0 else -axis for axis in self.named_axes)
+        return _rank(example, of_arrays=True) or 0
 
     @property
     def is_text(self) -> bool:
-        example = self.example
-        return not isinstance(example, Tensor) and isinstance(_innermost(example)[1], str | bytes)
+        return not isinstance(self.items[0], Tensor) and _holds_text(self.items)
 
     @property
     def is_array(self) -> bool:
         return self.rank > 0 and not self.is_text
 
     @cached_property
+    def axes(self) -> tuple[int, ...]:
+        """The axes that are its sequence, if it is one. Empty if it cannot be."""
+        return resolve_axes(self.named_axes, self.rank) if self.is_array else ()
+
+    @cached_property
+    def shapes(self) -> np.ndarray:
+        """Each row's size along each axis. Where a row's lists differ in length, the longest counts."""
+        sizes = chain.from_iterable([_largest_shape(item, self.rank) for item in self.items])
+        return np.fromiter(sizes, np.int64).reshape(len(self.items), self.rank)
+
+    @property
+    def varying_axes(self) -> list[int]:
+        """The axes along which the rows differ. A row that is empty says nothing of its later axes."""
+        lengths = self.shapes[:, 0]
+        filled = self.shapes[lengths > 0] if lengths.any() else self.shapes
+        return np.flatnonzero([np.ptp(lengths), *np.ptp(filled[:, 1:], 0)]).tolist()
+
+    @property
+    def extents(self) -> np.ndarray:
+        """Each row's size along each of the `axes`."""
+        return self.shapes[:, list(self.axes)]
+
+    @cached_property
     def lengths(self) -> tuple[int, ...]:
+        """Each row's number of positions: its length, or the product of its `extents`."""
+        if self.axes not in ((), (0,)):
+            return tuple(self.extents.prod(1).tolist())
         try:
             return tuple(len(item) if isinstance(item, list) else item.shape[0] for item in self.items)
         except (AttributeError, IndexError):
@@ -83,17 +159,18 @@ class Field:
 
     @property
     def varies(self) -> bool:
-        return self.is_array and len(set(self.lengths)) > 1
+        """Whether the rows differ along the `axes`."""
+        if len(self.axes) > 1:
+            return bool(np.ptp(self.extents, 0).any())
+        return bool(self.axes) and len(set(self.lengths)) > 1
 
 
-def _is_empty(item: Any) -> bool:
-    return isinstance(item, list) and not item
-
-
-def split_fields(samples: Sequence[Any], path: tree.Path = ()) -> dict[tree.Path, Field]:
+def split_fields(samples: Sequence[Any], path: tree.Path = (), axes: Axes = None) -> dict[tree.Path, Field]:
     """Return the fields of the samples by path, in order."""
     found: dict[tree.Path, Field] = {}
-    tree.fold_many(
-        samples, lambda items, path: found.setdefault(path, Field(items, path)), is_value, lambda *node: None, path
-    )
+
+    def note(items: Sequence[Any], path: tree.Path) -> None:
+        found[path] = Field(items, path, axes)
+
+    tree.fold_many(samples, note, partial(is_value, axes=axes), lambda *node: None, path)
     return found

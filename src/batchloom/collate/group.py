@@ -1,10 +1,12 @@
 """`Group`: one collate per field."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from batchloom._options import describe
 from batchloom.collate.base import BuiltIn, Collate
+from batchloom.collate.fields import Field
 from batchloom.collate.pad import Pad
 from batchloom.collate.parts import Part, join_readers, join_values
 from batchloom.columns import tree
@@ -68,6 +70,10 @@ class Group(BuiltIn):
         named = dict(enumerate(given)) if self._by_position else given
         self.fields = {key: as_collate(collate) for key, collate in named.items()}
 
+    @cached_property
+    def _default(self) -> Collate:
+        return Pad()
+
     def match(self, node: Any, path: tree.Path) -> tuple[Any, dict[Any, Collate]]:
         """Return the kind of container to build, and the collate of each of `node`'s fields."""
         children = tree.fields(node)
@@ -87,7 +93,7 @@ class Group(BuiltIn):
             return container, dict(zip(keys, self.fields.values(), strict=True))
         if unknown := [key for key in self.fields if key not in keys]:
             raise ValueError(f"The Group names {unknown[0]!r}, but the fields of {tree.name(path)} are {keys}.")
-        return node, {key: self.fields.get(key, _DEFAULT) for key in keys}
+        return node, {key: self.fields.get(key, self._default) for key in keys}
 
     def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
         node, collates = self.match(samples[0], path)
@@ -112,12 +118,16 @@ class Group(BuiltIn):
     def with_pack_length(self, length: int | None) -> Self:
         return self.replace(fields={key: collate.with_pack_length(length) for key, collate in self.fields.items()})
 
+    def split(self, samples: Sequence[Any], path: tree.Path = ()) -> dict[tree.Path, Field]:
+        _, collates = self.match(samples[0], path)
+        values, found = tree.unzip(samples, path), {}
+        for key, collate in collates.items():
+            found.update(collate.split(values[key], tree.below(path, key)))
+        return found
+
     def parts(self, path: tree.Path | None = None) -> list[Collate]:
         if path and path[0] in self.fields:
             return self.fields[path[0]].parts(path[1:])
         if path and not self._by_position:
-            return [_DEFAULT]
+            return [self._default]
         return [part for collate in self.fields.values() for part in collate.parts()]
-
-
-_DEFAULT = Pad()

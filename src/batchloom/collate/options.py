@@ -1,6 +1,8 @@
 """Checks of the options that several collates have."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,16 @@ def parse_dtype(dtype: DType | None) -> torch.dtype | None:
     if not isinstance(found := getattr(torch, name, None), torch.dtype):
         raise ValueError(f"dtype is {dtype!r}. Give a torch dtype or its name, such as 'float32'.")
     return found
+
+
+def parse_axis(axis: int | Sequence[int] | None) -> int | tuple[int, ...] | None:
+    if axis is None:
+        return None
+    axes = list(axis) if isinstance(axis, Sequence) else [axis]
+    numbers = all(isinstance(each, Integral) and not isinstance(each, bool) for each in axes)
+    if not axes or not numbers or len(set(axes)) < len(axes):
+        raise TypeError(f"axis is {axis!r}. Give the number of an axis of a row, or several different ones.")
+    return tuple(map(int, axes)) if isinstance(axis, Sequence) else int(axis)
 
 
 def check_val(val: Any) -> Any:

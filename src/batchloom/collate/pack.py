@@ -12,11 +12,11 @@ from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
 from batchloom.collate.base import Sizing
 from batchloom.collate.fields import Field
-from batchloom.collate.options import check_val, field_name, fill_value
+from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_dtype
 from batchloom.collate.parts import Part, mapped
-from batchloom.collate.sequences import Derived, SequenceCollate, sibling_readers, siblings_of
+from batchloom.collate.sequences import Derived, SequenceCollate, converting, sibling_readers, siblings_of
 from batchloom.columns import tree
-from batchloom.columns.arrays import host_view, send, upload
+from batchloom.columns.arrays import cast, host_view, send, upload
 from batchloom.columns.column import Column
 from batchloom.columns.gather import gather_flat, gather_lengths
 from batchloom.columns.padding import pad_rows
@@ -28,6 +28,8 @@ from batchloom.sampling.strategies import size
 class Pack(SequenceCollate):
     """Lay the rows, in order, into packs of one length. Fields that are no sequences keep one entry per row.
 
+    A model must be told where the rows are, or they attend to each other. For one of transformers, use `CausalLM`.
+
     Args:
         length: The positions in a pack. Leave it out in a loader with `Packing`.
         val: The number that pads each pack's end, by default 0.
@@ -35,6 +37,7 @@ class Pack(SequenceCollate):
         segment_ids: The name of a new field that is 1 + the row's number in the batch and 0 at padding, or None.
         blank_first: Puts `val` at each row's first position. A causal model must not learn that label from the row
             before.
+        dtype: A torch or numpy dtype, or its name, to convert the sequences to. It must hold their values.
 
     >>> {name: field.tolist() for name, field in Pack(4)([{"ids": [7, 8]}, {"ids": [9]}]).items()}
     {'ids': [[7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0]], 'segment_ids': [[1, 1, 2, 0]]}
@@ -48,6 +51,7 @@ class Pack(SequenceCollate):
         position_ids: str | None = "position_ids",
         segment_ids: str | None = "segment_ids",
         blank_first: bool = False,
+        dtype: DType | None = None,
     ) -> None:
         self.length = None if length is None else size("length", length, MAX_PACK_LENGTH)
         self.val = check_val(val)
@@ -56,10 +60,13 @@ class Pack(SequenceCollate):
         if position_ids is not None and position_ids == segment_ids:
             raise ValueError(f"position_ids and segment_ids are both named {segment_ids!r}. Give each its own name.")
         self.blank_first = flag("blank_first", blank_first)
+        self.dtype = parse_dtype(dtype)
+        if self.dtype is not None:
+            fill_value(self.val, self.dtype, "Pack")
 
     @property
     def sizing(self) -> Sizing:
-        return Sizing(padded=False)
+        return Sizing(padded=False, blank_first=self.blank_first)
 
     def with_pack_length(self, length: int | None) -> Self:
         if length is None and self.length is None:
@@ -79,43 +86,28 @@ class Pack(SequenceCollate):
         return self.length
 
     def join_field(self, field: Field) -> Part:
-        values, lengths = concatenate(field.items, field.where)
+        values, lengths = concatenate(field.items, field.where, self.dtype)
         length = self._check(lengths, field.where)
-        batch = self._packed(length, fill_value(self.val, values.dtype, field.where), values, lengths)
+        values = cast(values, self.dtype or values.dtype, field.where)
+        fill = fill_value(self.val, values.dtype, field.where)
+        batch = pack_values(values, lengths, length, fill, blank_first=self.blank_first)
         return Part(batch, siblings_of(lengths, self._derived(length, values.device)))
 
     def read_column(self, column: Column, path: tree.Path) -> Part:
         where = tree.name(path)
         length = self._check(column.row_lengths(), where)
-        pack = partial(self._packed, length, fill_value(self.val, column.dtype, where))
-        read = mapped(pack, partial(gather_flat, column), partial(gather_lengths, column))
+        fill = fill_value(self.val, self.dtype or column.dtype, where)
+        pack = partial(pack_values, length=length, fill=fill, blank_first=self.blank_first)
+        read_values = converting(partial(gather_flat, column), column, self.dtype, path)
+        read = mapped(pack, read_values, partial(gather_lengths, column))
         return Part(read, sibling_readers(column, self._derived(length, column.device)))
 
-    def _packed(self, length: int, fill: Tensor, values: Tensor, lengths: np.ndarray) -> Tensor:
-        starts, cuts = _places(lengths, length)
-        blanked = starts[lengths > 0] if self.blank_first else starts[:0]
-        packs, features, device = len(cuts) - 1, values.shape[1:], values.device
-        if (array := host_view(values)) is not None:
-            packed = _lay_out(array, cuts, length, fill.numpy())
-            packed.reshape(packs * length, *features)[blanked] = fill.numpy()
-            return torch.from_numpy(packed)
-        # Torch can select rows of more dtypes than it can write them. The padding is one more row to select.
-        index = np.full(packs * length, len(values))
-        index[positions(starts, lengths)] = np.arange(len(values))
-        index[blanked] = len(values)
-        values = torch.cat([values, send(fill, device).expand(1, *features)])
-        return values.index_select(0, upload(index, device)).view(packs, length, *features)
-
     def _derived(self, length: int, device: torch.device) -> list[Derived]:
-        def packed(numbers: np.ndarray, lengths: np.ndarray) -> Tensor:
-            _, cuts = _places(lengths, length)
-            return upload(_lay_out(numbers, cuts, length, np.zeros((), np.int64)), device)
-
         def position_ids(lengths: np.ndarray) -> Tensor:
-            return packed(positions(0, lengths), lengths)
+            return upload(pack_positions(lengths, length), device)
 
         def segment_ids(lengths: np.ndarray) -> Tensor:
-            return packed(np.arange(1, len(lengths) + 1).repeat(lengths), lengths)
+            return upload(_pack_numbers(np.arange(1, len(lengths) + 1).repeat(lengths), lengths, length), device)
 
         return [
             Derived(self.position_ids, position_ids, ("positions", length)),
@@ -123,7 +115,34 @@ class Pack(SequenceCollate):
         ]
 
 
-def _places(lengths: np.ndarray, length: int) -> tuple[np.ndarray, list[int]]:
+def pack_values(values: Tensor, lengths: np.ndarray, length: int, fill: Tensor, *, blank_first: bool = False) -> Tensor:
+    """Lay rows, given end to end, into packs of `length`. If they fill them all, the result takes over `values`."""
+    starts, cuts = places(lengths, length)
+    blanked = starts[lengths > 0] if blank_first else starts[:0]
+    packs, features, device = len(cuts) - 1, values.shape[1:], values.device
+    if (array := host_view(values)) is not None:
+        packed = _lay_out(array, cuts, length, fill.numpy())
+        packed.reshape(packs * length, *features)[blanked] = fill.numpy()
+        return torch.from_numpy(packed)
+    # Torch can select rows of more dtypes than it can write them. The padding is one more row to select.
+    index = np.full(packs * length, len(values))
+    index[positions(starts, lengths)] = np.arange(len(values))
+    index[blanked] = len(values)
+    values = torch.cat([values, send(fill, device).expand(1, *features)])
+    return values.index_select(0, upload(index, device)).view(packs, length, *features)
+
+
+def pack_positions(lengths: np.ndarray, length: int) -> np.ndarray:
+    """Return each packed value's position in its row, and 0 at padding."""
+    return _pack_numbers(positions(0, lengths), lengths, length)
+
+
+def _pack_numbers(numbers: np.ndarray, lengths: np.ndarray, length: int) -> np.ndarray:
+    _, cuts = places(lengths, length)
+    return _lay_out(numbers, cuts, length, np.zeros((), np.int64))
+
+
+def places(lengths: np.ndarray, length: int) -> tuple[np.ndarray, list[int]]:
     """Return where each row starts in the flattened batch, and where the rows' joined values are cut into packs."""
     offsets = offsets_of(lengths)
     firsts = np.array(fill_in_order(offsets, length))

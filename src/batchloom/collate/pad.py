@@ -1,7 +1,7 @@
 """`Pad`, which without options is the default collate, and `collate_with_padding`."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,15 +10,15 @@ from torch import Tensor
 
 from batchloom._checks import flag, optional_integer
 from batchloom.collate.base import Sizing
-from batchloom.collate.fields import Field
-from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_dtype
-from batchloom.collate.padded_samples import pad_arrays, pad_vectors
-from batchloom.collate.parts import Part, Reader, join_readers, mapped, share
+from batchloom.collate.fields import Field, is_value, resolve_axes
+from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_axis, parse_dtype
+from batchloom.collate.padded_samples import pad_arrays, pad_vectors, real_positions
+from batchloom.collate.parts import Part, Reader, Sibling, join_readers, mapped, share
 from batchloom.collate.sequences import Derived, SequenceCollate, converting, sibling_readers, siblings_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, upload, zero
 from batchloom.columns.column import Column, as_column
-from batchloom.columns.gather import gather_dense, gather_lengths
+from batchloom.columns.gather import Selection, gather_dense, gather_lengths
 from batchloom.columns.padding import Padding, gather_padded
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import stack
@@ -37,7 +37,10 @@ class Pad(SequenceCollate):
         side: Where the padding of a sequence goes.
         max_length: Keeps at most so many positions, from the start of each row. It acts before `round_to`.
         mask: The name of a new field that is True at real positions. The samples must be mappings.
-        lengths: The name of a new field with each row's length, after any cut.
+        lengths: The name of a new field with each row's length, after any cut. With several axes it has a column
+            for each.
+        axis: The axis or axes of a row that are its sequence, which the options above act on: -1 for [mels, time],
+            (-2, -1) for images, (0, 1) for lists of lists, 0 for a list of images. By default it is the first.
 
     >>> Pad(val=-1, mask="mask")([{"ids": [1, 2]}, {"ids": [3]}])
     {'ids': tensor([[ 1,  2],
@@ -56,6 +59,7 @@ class Pad(SequenceCollate):
         max_length: int | None = None,
         mask: str | None = None,
         lengths: str | None = None,
+        axis: int | Sequence[int] | None = None,
     ) -> None:
         self.val = check_val(val)
         self.dtype = parse_dtype(dtype)
@@ -67,6 +71,7 @@ class Pad(SequenceCollate):
         self.max_length = optional_integer("max_length", max_length)
         self.mask = field_name("mask", mask)
         self.lengths = field_name("lengths", lengths)
+        self.axis = parse_axis(axis)
         if mask is not None and mask == lengths:
             raise ValueError(f"mask and lengths are both named {mask!r}. Give each its own name.")
         if self.dtype is not None:
@@ -78,7 +83,8 @@ class Pad(SequenceCollate):
 
     @property
     def sizing(self) -> Sizing:
-        return Sizing(padded=True, max_length=self.max_length, round_to=self.round_to)
+        axes = (self.axis,) if isinstance(self.axis, int) else self.axis
+        return Sizing(padded=True, axes=axes, max_length=self.max_length, round_to=self.round_to)
 
     def alters_equal_lengths(self) -> bool:
         return any((self.dtype, self.round_to, self.max_length, self.mask, self.lengths))
@@ -87,29 +93,75 @@ class Pad(SequenceCollate):
         first = samples[0]
         # A list of vectors is the most common call, and quick enough for the general questions to count.
         vectors = type(first) is Tensor and first.ndim == 1 and first.layout is torch.strided and first.numel() > 0
-        part = self._padded(Field(samples, path), vectors=True) if vectors else super().from_samples(samples, path)
+        if vectors and self.axis is None:
+            part = self._join_vectors(Field(samples, path))
+        else:
+            part = super().from_samples(samples, path)
         if self.use_shared_mem:
             share([part.value, *(sibling.value for sibling in part.siblings)])
         return part
 
     def join_other(self, field: Field, *, alone: bool = False) -> Part:
-        if field.is_array:  # its first axis is fixed, but another may vary
-            return Pad(self.val).join_field(field)
+        if field.is_array and alone:
+            raise ValueError(f"axis is {self.axis}, but the rows of {field.where} have {field.rank} axes. Lower it.")
+        if field.is_array:  # no option acts on it, but some axis may vary
+            self._warn_of_later_axes(field)
+            return self._plain.join_field(Field(field.items, field.path, None if self.axis is None else (0,)))
         needs_sequences = alone and bool(self.mask or self.lengths or self.max_length)
         holds_numbers = not field.is_text and field.items[0] is not None
         if alone and not needs_sequences and holds_numbers and self.dtype is not None:
             return Part(cast(stack(field.items, field.where, self.dtype), self.dtype, field.where))
         return super().join_other(field, alone=needs_sequences)
 
-    def join_field(self, field: Field) -> Part:
-        return self._padded(field, vectors=field.rank == 1)
+    @cached_property
+    def _plain(self) -> "Pad":
+        return Pad(self.val)
 
-    def _padded(self, field: Field, *, vectors: bool) -> Part:
-        pad = pad_vectors if vectors else pad_arrays
-        batch, lengths = pad(field, self._padding, self.val, self.dtype)
+    def join_field(self, field: Field) -> Part:
+        if field.rank == 1 and (self.axis is None or is_value(field.items)):  # and so not a list of 0-d tensors
+            return self._join_vectors(field)
+        self._warn_of_later_axes(field)
+        padding = self._padding
+        batch, extents = pad_arrays(field, padding, self.val, self.dtype)
+        self._warn_of_labels(field.path, extents)
+        if self.mask is None and self.lengths is None:
+            return Part(batch)
+        mask, lengths = self._derived(batch.device)
+        if len(field.axes) == 1:
+            return Part(batch, siblings_of(extents[:, 0].copy(), (mask, lengths)))
+        if self.mask is not None:  # it does not follow from the extents, if lists within a row differ in length
+            real = real_positions(field, padding)
+            mask = Derived(self.mask, lambda _: upload(real, batch.device), (mask.options, real.tobytes()))
+        return Part(batch, siblings_of(extents.copy(), (mask, lengths)))
+
+    def _join_vectors(self, field: Field) -> Part:
+        batch, lengths = pad_vectors(field, self._padding, self.val, self.dtype)
+        self._warn_of_labels(field.path, lengths)
         if self.mask is None and self.lengths is None:
             return Part(batch)
         return Part(batch, siblings_of(lengths, self._derived(batch.device)))
+
+    def _warn_of_labels(self, path: tree.Path, lengths: np.ndarray) -> None:
+        if self.val is None and path[-1:] == ("labels",) and np.ptp(lengths, 0).any():
+            self.warn_once(
+                f"{tree.name(path)} varies in length and is padded with 0, which a loss takes for a real label. "
+                "Use Group(labels=Pad(val=-100)), or CausalLM() for a causal model. If 0 is right, give val=0."
+            )
+
+    def _warn_of_later_axes(self, field: Field) -> None:
+        acting = [name for name in ("mask", "lengths", "max_length", "round_to") if getattr(self, name)]
+        if self.side == "left":
+            acting.append("side")
+        if self.axis is not None or field.rank == 1 or not acting:
+            return
+        varying = field.varying_axes
+        if varying in ([], [0]) or (acting == ["round_to"] and 0 in varying):  # then just what varies is rounded
+            return
+        self.warn_once(
+            f"{field.where} varies along a later axis, but Pad takes the first for the sequence in its "
+            f"{' and '.join(acting)}. Name the right one, as in Pad(axis=-1) for [mels, time], axis=(-2, -1) for "
+            "images or axis=(0, 1) for lists of lists. If it is the first, give axis=0."
+        )
 
     def _derived(self, device: torch.device) -> list[Derived]:
         padding = self._padding
@@ -133,6 +185,10 @@ class Pad(SequenceCollate):
         return Part(mapped(share, part.value), tuple(siblings))
 
     def read_column(self, column: Column, path: tree.Path) -> Part:
+        if resolve_axes(self.sizing.axes, 1 + len(column.features)) != (0,):
+            return self._read_rows(column, path)
+        if path[-1:] == ("labels",):
+            self._warn_of_labels(path, column.row_lengths())
         fill = fill_value(self.val, self.dtype or column.dtype, tree.name(path))
         padding, lengths = self._padding, partial(gather_lengths, column)
         read: Reader
@@ -142,6 +198,30 @@ class Pad(SequenceCollate):
             read = partial(gather_padded, column, padding=padding, fill=zero(column.dtype))
             read = mapped(partial(_refill, padding, fill), converting(read, column, self.dtype, path), lengths)
         return Part(read, sibling_readers(column, self._derived(column.device)))
+
+    def _read_rows(self, column: Column, path: tree.Path) -> Part:
+        """Serve later axes, which no gather knows, as from samples."""
+        lengths, axes = column.row_lengths(), resolve_axes(self.sizing.axes, 1 + len(column.features))
+        if not axes or (0 not in axes and lengths.min() < lengths.max()):
+            raise ValueError(
+                f"axis is {self.axis}, but the rows of {tree.name(path)} have {1 + len(column.features)} axes, and a "
+                "ragged column varies along the first. Give axis=0, or give this column its own Pad in a Group."
+            )
+
+        def join(rows: list[int]) -> Part:
+            return self.join_field(Field([column.row(row) for row in rows], path, self.sizing.axes))
+
+        def read(selection: Selection) -> Iterator[Part]:
+            return (join(selection.order[start:stop].tolist()) for start, stop in selection.spans())
+
+        def read_sibling(number: int) -> Reader:
+            return mapped(lambda part: part.siblings[number].value, read)
+
+        siblings = [
+            Sibling(first.name, read_sibling(number), lengths, (first.options, first.lengths.tolist()))
+            for number, first in enumerate(join([0]).siblings)
+        ]
+        return Part(mapped(lambda part: part.value, read), tuple(siblings))
 
 
 def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) -> Tensor:

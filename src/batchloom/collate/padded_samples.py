@@ -1,5 +1,6 @@
-"""One field of samples as a padded tensor. Each function also returns the rows' lengths before any cut."""
+"""One field of samples as a padded tensor."""
 
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -19,7 +20,7 @@ from batchloom.columns.samples import as_tensors, concatenate
 def pad_vectors(
     field: Field, padding: Padding, val: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, np.ndarray]:
-    """Pad rows of one axis, with no torch call per row."""
+    """Pad rows of one axis, with no torch call per row. Also return their lengths before any cut."""
     values, lengths = concatenate(field.items, field.where, dtype)
     kept = padding.kept(lengths)
     if kept is not lengths:
@@ -41,36 +42,89 @@ def pad_vectors(
 def pad_arrays(
     field: Field, padding: Padding, val: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, np.ndarray]:
-    """Pad rows of any number of axes."""
-    items = field.items
-    if list in set(map(type, items)):  # the lists within one sample may differ in length too
-        items = [
-            pad_arrays(Field(item, field.path), Padding(), val, dtype)[0] if _is_uneven(item) else item
-            for item in items
-        ]
-    tensors = as_tensors(items, field.where, dtype)
-    if dtype is not None:
-        tensors = [cast(tensor, dtype, field.where) for tensor in tensors]
-    sizes = chain.from_iterable([tensor.shape for tensor in tensors])
-    shapes = np.fromiter(sizes, np.int64).reshape(len(items), -1)
-    lengths, largest = shapes[:, 0].copy(), shapes.max(0)
+    """Pad rows of any number of axes. Also return their extents before any cut."""
+    has_lists = list in set(map(type, field.items))
+    if field.axes == (0,) and not (has_lists and any(map(_is_uneven, field.items))):
+        tensors = _converted(field.items, field.where, dtype)
+        sizes = chain.from_iterable([tensor.shape for tensor in tensors])
+        shapes = np.fromiter(sizes, np.int64).reshape(len(tensors), -1)
+        if (shapes[:, 1:] == shapes[0, 1:]).all():
+            lengths = shapes[:, 0].copy()
+            return _pad_first_axis(tensors, lengths, padding, val, field.where), lengths[:, None]
+        field = Field(tensors, field.path, field.named_axes)  # so that nothing is converted twice
+    box = _Box(field, padding)
+    pieces = list(box.pieces())
+    tensors = _converted([piece for _, piece in pieces] or [[]], field.where, dtype)
+    fill = fill_value(val, tensors[0].dtype, field.where).to(tensors[0].device)
+    batch = fill.expand(len(field.items), *box.sizes).clone(memory_format=torch.contiguous_format)
+    for (place, _), tensor in zip(pieces, tensors, strict=False):
+        if tensor.ndim != field.rank:
+            raise ValueError(f"{field.where} holds lists of unequal depth. Give all the same number of axes.")
+        batch[place] = tensor[box.cuts] if padding.max_length else tensor
+    return batch, field.extents
+
+
+def real_positions(field: Field, padding: Padding) -> np.ndarray:
+    """Return a mask over the rows and the sequence axes of what `pad_arrays` gives."""
+    box = _Box(field, padding)
+    mask = np.zeros((len(field.items), *(box.sizes[axis] for axis in field.axes)), dtype=bool)
+    for (row, *along), _ in box.pieces():
+        mask[row, *(along[axis] for axis in field.axes)] = True
+    return mask
+
+
+class _Box:
+    """The room that each row of a field gets, and where its values lie in it."""
+
+    def __init__(self, field: Field, padding: Padding) -> None:
+        self._field = field
+        self._left = [padding.left and axis in field.axes for axis in range(field.rank)]
+        self.cuts = tuple(slice(padding.max_length if axis in field.axes else None) for axis in range(field.rank))
+        self.sizes = []
+        for axis, lengths in enumerate(field.shapes.T):
+            if axis in field.axes:
+                self.sizes.append(padding.width(padding.kept(lengths)))
+            elif field.named_axes is None and axis in field.varying_axes:
+                self.sizes.append(round_up(int(lengths.max()), padding.round_to))
+            else:
+                self.sizes.append(int(lengths.max()))
+
+    def pieces(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Yield each array or innermost list, `[]` aside, with all the field's axes, after its index."""
+        for row, item in enumerate(self._field.items):
+            for place, piece in self._pieces(item, 0):
+                yield (row, *place), piece
+
+    def _pieces(self, item: Any, axis: int) -> Iterator[tuple[tuple[slice, ...], Any]]:
+        if not isinstance(item, list | tuple) or axis == len(self.sizes) - 1:
+            shape = (len(item),) if isinstance(item, list | tuple) else getattr(item, "shape", ())
+            if shape != (0,):
+                yield tuple(map(self._span, range(axis, len(self.sizes)), shape)), item
+            return
+        for start, inner in enumerate(item[self.cuts[axis]], self._span(axis, len(item)).start):
+            for place, piece in self._pieces(inner, axis + 1):
+                yield (slice(start, start + 1), *place), piece[None] if hasattr(piece, "shape") else [piece]
+
+    def _span(self, axis: int, length: int) -> slice:
+        kept, size = min(length, self.cuts[axis].stop or length), self.sizes[axis]
+        return slice(size - kept, size) if self._left[axis] else slice(0, kept)
+
+
+def _converted(items: Any, where: str, dtype: torch.dtype | None) -> list[Tensor]:
+    tensors = as_tensors(items, where, dtype)
+    return tensors if dtype is None else [cast(tensor, dtype, where) for tensor in tensors]
+
+
+def _pad_first_axis(rows: list[Tensor], lengths: np.ndarray, padding: Padding, val: float | None, where: str) -> Tensor:
     kept = padding.kept(lengths)
     width = padding.width(kept)
-    features = np.where(shapes.min(0) < largest, round_up(largest, padding.round_to), largest)[1:].tolist()
-    if kept[0] == width and (shapes == (width, *features)).all():
-        return torch.stack(tensors), lengths
-    fill = fill_value(val, tensors[0].dtype, field.where).to(tensors[0].device)
-    shape = (len(tensors), width, *features)
-    if (shapes[:, 1:] == features).all():
-        rows = tensors if kept is lengths else [tensor[: padding.max_length] for tensor in tensors]
-        return _cat_with_gaps(rows, (width - kept).tolist(), fill, padding.left).view(shape), lengths
-    batch = fill.expand(shape).clone(memory_format=torch.contiguous_format)
-    for row, (tensor, length) in enumerate(zip(tensors, kept.tolist(), strict=True)):
-        if length:
-            along = slice(width - length, None) if padding.left else slice(length)
-            place: Any = (row, along, *map(slice, tensor.shape[1:]))
-            batch[place] = tensor[:length]
-    return batch, lengths
+    if kept is not lengths:
+        rows = [row[: padding.max_length] for row in rows]
+    if kept.min() == width:
+        return torch.stack(rows)
+    fill = fill_value(val, rows[0].dtype, where).to(rows[0].device)
+    joined = _cat_with_gaps(rows, (width - kept).tolist(), fill, padding.left)
+    return joined.view(len(rows), width, *rows[0].shape[1:])
 
 
 def _cat_with_gaps(rows: list[Tensor], gaps: list[int], fill: Tensor, left: bool) -> Tensor:
@@ -83,7 +137,7 @@ def _cat_with_gaps(rows: list[Tensor], gaps: list[int], fill: Tensor, left: bool
 
 
 def _is_uneven(item: Any) -> bool:
-    """Whether `item` is nested lists that differ in length at some depth."""
+    """Whether `item` is lists that `as_tensor` cannot take: of arrays, or of lists that differ in length."""
     level = [item]
     for _ in range(tree.MAX_DEPTH):
         if not level or not all(isinstance(each, list) for each in level):
@@ -91,4 +145,6 @@ def _is_uneven(item: Any) -> bool:
         if len(set(map(len, level))) > 1:
             return True
         level = list(chain.from_iterable(level))
+        if level and isinstance(level[0], Tensor | np.ndarray):
+            return True
     return False

@@ -10,7 +10,7 @@ import torch
 
 from batchloom._options import describe
 from batchloom.collate.base import BuiltIn
-from batchloom.collate.fields import Field, is_value, split_fields
+from batchloom.collate.fields import Field, is_value
 from batchloom.collate.parts import Part, Reader, Sibling, join_readers, join_values, mapped
 from batchloom.columns import tree
 from batchloom.columns.column import Column, as_column, as_sequences
@@ -42,24 +42,25 @@ class SequenceCollate(BuiltIn):
         return True
 
     def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:
-        if is_value(samples):
-            field = Field(samples, path)
-            return self.join_field(field) if field.is_array else self.join_other(field, alone=True)
-        chosen = self.find_sequences(split_fields(samples, path)) if self.alters_equal_lengths() else None
+        axes = self.sizing.axes
+        if is_value(samples, axes):
+            field = Field(samples, path, axes)
+            return self.join_field(field) if field.axes else self.join_other(field, alone=True)
+        chosen = self.find_sequences(self.split(samples, path)) if self.alters_equal_lengths() else None
 
-        def leaf(items: Sequence[Any], path: tree.Path) -> Part:
-            field = Field(items, path)
-            is_sequence = field.is_array and (chosen is None or path in chosen)
+        def join_leaf(items: Sequence[Any], path: tree.Path) -> Part:
+            field = Field(items, path, axes)
+            is_sequence = field.axes and (chosen is None or path in chosen)
             return self.join_field(field) if is_sequence else self.join_other(field)
 
-        return tree.fold_many(samples, leaf, is_value, join_values, path)
+        return tree.fold_many(samples, join_leaf, partial(is_value, axes=axes), join_values, path)
 
     def find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
         """Choose the fields of one batch that the collate's options act on."""
         varying = {path for path, field in fields.items() if field.varies}
         if self._sequences is not None or varying:
             return varying | (self._sequences or set())
-        arrays = {path: field for path, field in fields.items() if field.is_array}
+        arrays = {path: field for path, field in fields.items() if field.axes}
         if len({field.lengths for field in arrays.values()}) == 1:
             return set(arrays)
         raise ValueError(

@@ -1,0 +1,59 @@
+"""How many labels of each row a loss will count."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of, positions
+from batchloom.columns import tree
+from batchloom.columns.arrays import own_tensor
+from batchloom.columns.column import Column, as_column, as_sequences
+from batchloom.columns.gather import row_blocks
+from batchloom.columns.rows import Rows
+from batchloom.columns.samples import as_tensor
+from batchloom.sampling.keys import scan
+
+IGNORED = -100  # the label that torch's cross-entropy leaves out
+
+
+def count_labels(dataset: Any, name: str | None, kept: slice) -> np.ndarray:
+    """Count the labels other than -100 in the `kept` part of each row of a field or, without a `name`, of bare rows."""
+    if isinstance(dataset, Rows):
+        return _in_column(as_sequences(as_column(_labels(dataset.data, name))), kept)
+    return scan(dataset, partial(_in_sample, name, kept))
+
+
+def _labels(node: Any, name: str | None) -> Any:
+    if name is None:
+        return node
+    fields = tree.fields(node) or {}
+    if name not in fields:
+        raise ValueError(
+            f"Labels are counted in the field {name!r}, but the data's fields are {list(fields)[:20]}. "
+            "Give the labels that name, or give one count for each row."
+        )
+    return fields[name]
+
+
+def _counted(labels: Tensor) -> np.ndarray:
+    # As int64, or -100 would wrap to a real label in an unsigned type.
+    return (labels if labels.is_floating_point() else labels.long()).ne(IGNORED).cpu().numpy()
+
+
+def _in_sample(name: str | None, kept: slice, sample: Any) -> int:
+    labels = torch.atleast_1d(as_tensor(_labels(sample, name), "The labels"))
+    return int(_counted(labels[kept]).sum())
+
+
+def _in_column(column: Column, kept: slice) -> np.ndarray:
+    counts = []
+    for values, lengths in row_blocks(column):
+        counted = _counted(own_tensor(values))
+        at_position = counted.sum(tuple(range(1, counted.ndim)))
+        place = positions(0, lengths)
+        at_position[(place < kept.start) | (place >= (kept.stop or np.inf))] = 0
+        counts.append(np.diff(offsets_of(at_position)[offsets_of(lengths)]))
+    return np.concatenate(counts)
