@@ -47,6 +47,65 @@ def test_batches_equal_those_of_pyg(pyg, strategy, edge_dtype):
     assert_equal_to_pyg(pyg, DatasetLoader(samples, strategy, collate=Graphs()), as_pyg(pyg, samples))
 
 
+def with_node_numbers(data):
+    rng, nodes = np.random.default_rng(1), data["x"].lengths.numpy()
+
+    def drawn(counts, *size):
+        limits = nodes.repeat(counts).reshape(-1, *[1] * len(size))
+        return ragged(torch.from_numpy(rng.integers(0, limits, (counts.sum(), *size))), counts)
+
+    pairs, faces, marks = (rng.integers(0, 3, len(nodes)) * (nodes > 0) for _ in range(3))
+    more = {"edge_label_index": drawn(pairs, 2), "edge_label": ragged(numbers(pairs.sum()), pairs)}
+    return {**data, **more, "face": drawn(faces, 3), "marked_index": drawn(marks)}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_further_node_numbers_are_shifted_as_in_pyg(pyg, batch_size):
+    data, shift = with_node_numbers(random_graphs()), ["edge_label_index", "face", "marked_index"]
+    graphs = as_pyg(pyg, [{**graph, **{name: graph[name].t() for name in shift}} for graph in Rows(data)])
+    strategy, collate = StandardBatches(batch_size), Graphs(shift=shift)
+    assert_equal_to_pyg(pyg, TensorLoader(data, strategy, collate=collate), graphs)
+    assert_equal_to_pyg(pyg, DatasetLoader(list(Rows(data)), strategy, collate=collate), graphs)
+
+
+def both_ways(more, **options):
+    data = {"x": ragged(numbers(5), [3, 2]), "edge_index": ragged(tensor([[0, 1], [1, 0]]), [1, 1]), **more}
+    yield lambda: Graphs(**options)(list(Rows(data)))
+    yield lambda: next(iter(TensorLoader(data, StandardBatches(2), collate=Graphs(**options))))
+
+
+def test_node_numbers_in_a_dense_column_are_shifted():
+    dense = {"root": tensor([2, 1]), "ends": tensor([[0, 2], [1, 1]])}
+    for make in both_ways(dense, shift=["root", "ends"]):
+        assert (make()["root"].tolist(), make()["ends"].tolist()) == ([2, 4], [0, 2, 4, 4])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["root_index", "face"])
+def test_a_field_that_pyg_would_shift_brings_a_warning(name):
+    for make in both_ways({name: tensor([2, 1])}):
+        with pytest.warns(UserWarning, match=rf"shift=\['{name}'\]"):
+            make()
+    assert [make()[name].tolist() for make in both_ways({name: tensor([2, 1])}, shift=[])] == [[2, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"root": tensor([2, 2])}, r"Graph 1 has 2 nodes, but \[2\] in 'root'"),
+        ({"root": tensor([0.0, 1.0])}, "Give integers"),
+        ({}, "shift names 'root'"),
+    ],
+)
+def test_bad_node_numbers_are_refused(more, message):
+    for make in both_ways(more, shift=["root"]):
+        with pytest.raises(ValueError, match=message):
+            make()
+    with pytest.raises(TypeError, match="list of field names"):
+        Graphs(shift="root")
+
+
 def test_batches_of_aqsoldb_equal_those_of_pyg(pyg, public_data):
     with np.load(public_data / "aqsoldb" / "graphs.npz") as file:
         data = {

@@ -15,8 +15,9 @@ from batchloom.collate.options import field_name
 from batchloom.collate.parts import Part, mapped
 from batchloom.columns import tree
 from batchloom.columns.arrays import host_view, own_tensor, upload
+from batchloom.columns.column import as_column, as_sequences
 from batchloom.columns.gather import gather_lengths, row_blocks
-from batchloom.columns.rows import ragged_columns
+from batchloom.columns.rows import columns_of
 
 
 class Graphs(EndToEnd):
@@ -29,19 +30,32 @@ class Graphs(EndToEnd):
         nodes: The name of a field with one entry per node. By default "x", or else the first sequence field.
         edge_index: The name of the field that holds `[edges, 2]` node numbers within each graph. It comes out as
             `[2, edges]` numbers within the batch.
+        shift: The names of further fields of node numbers, such as pairs to predict. They come out as int64 numbers
+            within the batch, and `[count, size]` turned to `[size, count]`. Without it, a field that PyG would shift
+            by its name brings a warning.
 
     >>> Graphs()([{"x": [6, 8], "edge_index": [[0, 1]]}, {"x": [7, 7, 7], "edge_index": [[2, 0]]}])["edge_index"]
     tensor([[0, 4],
             [1, 2]])
     """
 
-    def __init__(self, nodes: str | None = None, edge_index: str = "edge_index") -> None:
+    def __init__(
+        self, nodes: str | None = None, edge_index: str = "edge_index", *, shift: Sequence[str] | None = None
+    ) -> None:
         self.nodes = field_name("nodes", nodes)
         self.edge_index = field_name("edge_index", edge_index)
+        is_list = isinstance(shift, Sequence) and not isinstance(shift, str)
+        if shift is not None and not (is_list and all(isinstance(name, str) for name in shift)):
+            raise TypeError(f"shift is {shift!r}. Give a list of field names, such as ['edge_label_index'].")
+        self.shift = None if shift is None else tuple(shift)
+
+    @property
+    def _shifted(self) -> list[Any]:
+        return list(dict.fromkeys((self.edge_index, *(self.shift or ()))))
 
     @property
     def _named(self) -> tuple[str | None, ...]:
-        return self.nodes or "x", self.edge_index
+        return self.nodes or "x", *self._shifted
 
     def arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
         return values
@@ -51,7 +65,11 @@ class Graphs(EndToEnd):
             raise TypeError(f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate.")
         if taken := {"batch", "ptr"} & set(graph):
             raise ValueError(f"Graphs adds the field {taken.pop()!r}, which the data has. Rename it.")
-        guesses = (key for key in ("x", *sequences) if key in sequences and key != self.edge_index)
+        if unknown := [name for name in self.shift or () if name not in graph]:
+            raise ValueError(f"shift names {unknown[0]!r}, but the data's fields are {list(graph)}.")
+        if self.shift is None:
+            self._warn_of_unshifted(graph)
+        guesses = (key for key in ("x", *sequences) if key in sequences and key not in self._shifted)
         nodes = self.nodes or next(guesses, None)
         if nodes not in sequences or self.edge_index not in sequences:
             raise ValueError(
@@ -59,6 +77,14 @@ class Graphs(EndToEnd):
                 f"are {list(sequences)}. Name the right ones, or use another collate."
             )
         return nodes
+
+    def _warn_of_unshifted(self, graph: Mapping[Any, Any]) -> None:
+        for name in graph:
+            if isinstance(name, str) and name != self.edge_index and ("index" in name or name == "face"):
+                self.warn_once(
+                    f"PyG would take {name!r} for node numbers and shift it, but Graphs leaves it as it is. "
+                    f"If it holds node numbers, give Graphs(shift=[{name!r}]), and if not, Graphs(shift=[])."
+                )
 
     def _refuse_edge_field(self, nodes: Any, lengths: Mapping[Any, Any]) -> None:
         """Refuse a guess of `nodes` that is as long as the edges, while another sequence field is not."""
@@ -84,55 +110,74 @@ class Graphs(EndToEnd):
         values = tree.unzip(samples, path) if isinstance(samples[0], Mapping) else {}
         arrays = {key: field for key, items in values.items() if (field := Field(items, (*path, key))).is_array}
         # Not by what varies: among graphs of one size, only the fields of the edges do.
-        known = [key for key in arrays if (*path, key) in (self.known_sequences or ()) and key != self.edge_index]
+        known = [key for key in arrays if (*path, key) in (self.known_sequences or ()) and key not in self._shifted]
         sequences = [key for key in arrays if not known or key in (*known, *self._named)]
         nodes = self._node_field(samples[0], sequences)
         self._refuse_edge_field(nodes, {key: field.lengths for key, field in arrays.items() if field.varies})
         batch = EndToEnd.from_samples(self.replace(nodes=nodes), samples, path).value
-        node_counts, edge_counts = np.array(arrays[nodes].lengths), np.array(arrays[self.edge_index].lengths)
         if batch[self.edge_index].shape == (0,):  # empty lists only
             batch = tree.rebuild(batch, {**batch, self.edge_index: batch[self.edge_index].long().view(0, 2)})
-        self._check_edges(batch[self.edge_index], node_counts, edge_counts, 0)
-        return Part(self._finish(batch, node_counts, edge_counts))
+        node_counts = np.array(arrays[nodes].lengths)
+        counts = [np.array(arrays[name].lengths if name in arrays else [1] * len(samples)) for name in self._shifted]
+        for name, count in zip(self._shifted, counts, strict=True):
+            self._check_numbers(name, batch[name], node_counts, count, 0)
+        return Part(self._finish(batch, node_counts, *counts))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
-        columns = {place[0]: column for place, column in ragged_columns(data).items() if len(place) == 1}
-        lengths = {key: column.row_lengths() for key, column in columns.items()}
-        node_field = self._node_field(data, list(lengths))
-        self._refuse_edge_field(node_field, lengths)
-        nodes, edges, first = columns[node_field], columns[self.edge_index], 0
-        for values, edge_counts in row_blocks(edges):
-            node_counts = lengths[node_field][first : first + len(edge_counts)]
-            self._check_edges(own_tensor(values), node_counts, edge_counts, first)
-            first += len(edge_counts)
-        read = super().from_columns(data, path).value
-        return Part(mapped(self._finish, read, partial(gather_lengths, nodes), partial(gather_lengths, edges)))
+        if self.shift and isinstance(data, Mapping):  # the same count in each graph may well be stored dense
+            named = {name: as_sequences(as_column(data[name])) for name in self.shift if name in data}
+            data = tree.rebuild(data, {**data, **named})
+        columns = {place[0]: column for place, column in columns_of(data).items() if len(place) == 1}
+        lengths = {key: column.row_lengths() for key, column in columns.items() if column.ragged}
+        nodes = self._node_field(data, list(lengths))
+        self._refuse_edge_field(nodes, lengths)
+        for name in self._shifted:
+            first = 0
+            for values, counts in row_blocks(columns[name]):
+                self._check_numbers(
+                    name, own_tensor(values), lengths[nodes][first : first + len(counts)], counts, first
+                )
+                first += len(counts)
+        read_counts = [partial(gather_lengths, columns[name]) for name in (nodes, *self._shifted)]
+        return Part(mapped(self._finish, super().from_columns(data, path).value, *read_counts))
 
-    def _check_edges(self, edges: Tensor, node_counts: np.ndarray, edge_counts: np.ndarray, first: int) -> None:
-        if edges.shape[1:] != (2,) or (len(edges) and (edges.is_floating_point() or edges.dtype == torch.bool)):
+    def _check_numbers(self, name: str, numbers: Any, node_counts: np.ndarray, counts: np.ndarray, first: int) -> None:
+        """Check the node numbers of the graphs from `first` on, of which each has its `counts` entries."""
+        if not isinstance(numbers, Tensor):
+            raise TypeError(f"{name!r} holds no numbers, so it cannot be shifted. Take it out of shift.")
+        is_edges = name == self.edge_index
+        fits = numbers.shape[1:] == (2,) if is_edges else numbers.ndim <= 2
+        if not fits or (len(numbers) and (numbers.is_floating_point() or numbers.dtype == torch.bool)):
+            wanted = "[edges, 2]" if is_edges else "[count] or [count, size]"
             raise ValueError(
-                f"{self.edge_index!r} holds {edges.dtype} of shape [edges, {str(list(edges.shape[1:]))[1:]}. "
-                "Give integers of shape [edges, 2]: for PyG's layout, that is edge_index.T."
+                f"{name!r} holds {numbers.dtype} with entries of shape {list(numbers.shape[1:])}. "
+                f"Give integers of shape {wanted}: for PyG's layout, that is {name}.T."
             )
-        if edges.is_meta or not len(edges):
+        if numbers.is_meta or not numbers.numel():
             return
-        pairs = edges.cpu().numpy()
-        limits = node_counts.repeat(edge_counts)[:, None]
-        outside = np.flatnonzero(((pairs < 0) | (pairs >= limits)).any(1))
+        entries = numbers.cpu().numpy().reshape(len(numbers), -1)
+        limits = node_counts.repeat(counts)[:, None]
+        outside = np.flatnonzero(((entries < 0) | (entries >= limits)).any(1))
         if outside.size:
-            graph = edge_counts.cumsum().searchsorted(outside[0], "right")
+            graph = counts.cumsum().searchsorted(outside[0], "right")
+            entry = entries[outside[0]].tolist()
+            found = f"the edge {entry}" if is_edges else f"{entry} in {name!r}"
             raise ValueError(
-                f"Graph {first + graph} has {node_counts[graph]} nodes, but the edge {pairs[outside[0]].tolist()}. "
+                f"Graph {first + graph} has {node_counts[graph]} nodes, but {found}. "
                 "Number the nodes from 0 within each graph, and check that `nodes` names a field of the nodes."
             )
 
-    def _finish(self, batch: Any, node_counts: np.ndarray, edge_counts: np.ndarray) -> Any:
-        edges, ptr = batch[self.edge_index], offsets_of(node_counts)
-        shifts, device = ptr[:-1].repeat(edge_counts), edges.device
-        if (pairs := host_view(edges)) is not None:
-            shifted = torch.from_numpy(np.add(pairs.T, shifts, order="C", dtype=np.int64, casting="unsafe"))
-        else:
-            shifted = (edges.T.long() + upload(shifts, device)).contiguous()
+    def _finish(self, batch: Any, node_counts: np.ndarray, *counts: np.ndarray) -> Any:
+        ptr, device = offsets_of(node_counts), batch[self.edge_index].device
+        changed = {
+            name: _shift(batch[name], ptr[:-1].repeat(count)) for name, count in zip(self._shifted, counts, strict=True)
+        }
         graph_of_node = upload(np.arange(len(node_counts)).repeat(node_counts), device)
-        added = {self.edge_index: shifted, "batch": graph_of_node, "ptr": upload(ptr, device)}
-        return tree.rebuild(batch, {**batch, **added})
+        return tree.rebuild(batch, {**batch, **changed, "batch": graph_of_node, "ptr": upload(ptr, device)})
+
+
+def _shift(numbers: Tensor, shifts: np.ndarray) -> Tensor:
+    """Add one shift to each entry, and make the entries the last axis."""
+    if (array := host_view(numbers)) is not None:
+        return torch.from_numpy(np.add(array.T, shifts, order="C", dtype=np.int64, casting="unsafe"))
+    return (numbers.t().long() + upload(shifts, numbers.device)).contiguous()
