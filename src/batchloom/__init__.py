@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from batchloom.collate.base import Collate
+from batchloom.collate.causal import CausalLM
 from batchloom.collate.flat import Flat, FlatBatch, Jagged
 from batchloom.collate.graphs import Graphs
 from batchloom.collate.group import Group
@@ -73,6 +74,7 @@ __all__ = [
     "AsList",
     "BatchSampler",
     "BucketSampler",
+    "CausalLM",
     "Collate",
     "Comparison",
     "DatasetDataModule",

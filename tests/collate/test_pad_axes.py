@@ -49,6 +49,12 @@ def test_the_last_axis_serves_features_and_their_transcript_at_once():
     assert {name: field.shape for name, field in batch.items()} == {"mel": (2, 2, 12), "ids": (2, 4), "speaker": (2, 5)}
 
 
+def test_a_loader_rounds_a_batch_whose_rows_happen_to_be_equally_long():
+    samples = [{"mel": torch.ones(2, frames), "speaker": [7] * 5} for frames in (3, 3, 5, 6)]
+    loader = DatasetLoader(samples, StandardBatches(2), collate=Pad(axis=-1, round_to=4))
+    assert [(batch["mel"].shape[2], batch["speaker"].shape[1]) for batch in loader] == [(4, 5), (8, 5)]
+
+
 @pytest.mark.parametrize(
     ("options", "want"),
     [
@@ -67,7 +73,7 @@ def test_a_batch_of_empty_lists_has_the_named_axes():
     assert batch["x"].shape == batch["mask"].shape == (2, 0, 0)
 
 
-@pytest.mark.parametrize("collate", [Group(images=Pad(axis=0, mask="mask"))])
+@pytest.mark.parametrize("collate", [Pad(axis=0, mask="mask"), Group(images=Pad(axis=0, mask="mask"))])
 def test_a_list_of_images_is_one_sequence(collate):
     small, large = numbers(3, 2, 2), numbers(3, 4, 2)
     samples = [{"images": images, "y": 1} for images in ([], [small], [large, small])]

@@ -1,0 +1,6 @@
+# Select with: data/collate=causal_lm. For a transformers causal model; the data needs the column input_ids.
+_target_: batchloom.CausalLM
+pad_id: 0
+max_length: null  # longer rows are truncated
+round_to: null
+packed: null  # null: rows lie end to end under data/sampler=packing only
