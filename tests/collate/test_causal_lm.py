@@ -1,16 +1,29 @@
 """`CausalLM`, judged by the models of transformers."""
 
+import copy
 import pickle
 from functools import cache
 from itertools import pairwise
 
+import lightning
 import numpy as np
 import pytest
 import torch
 from columns.plain import assert_own_tensors, assert_same, ragged, sequences, tensors_in
 from torch import tensor
 
-from batchloom import CausalLM, DatasetLoader, Packing, Rows, StandardBatches, TensorLoader, TokenBudget
+from batchloom import (
+    CausalLM,
+    DatasetDataModule,
+    DatasetLoader,
+    Packing,
+    Ragged,
+    Rows,
+    StandardBatches,
+    TensorDataModule,
+    TensorLoader,
+    TokenBudget,
+)
 
 LENGTHS = [7, 1, 12, 3, 0, 9, 2, 5, 16, 4, 6, 1]
 ROWS = sequences(LENGTHS)
@@ -116,7 +129,7 @@ def test_flash_attention_keeps_the_rows_apart(transformers, attention, name):
         pytest.importorskip("flash_attn")
     transformers.AttentionInterface.register("torch_varlen", attend_by_the_flash_arguments)
     (strategy, collate), reference = SET_UPS[name], tiny_model(transformers, "llama", "eager")
-    model = pickle.loads(pickle.dumps(reference)).to("cuda", torch.float16)
+    model = copy.deepcopy(reference).to("cuda", torch.float16)
     model.set_attn_implementation(attention)
     loader = TensorLoader(columns(), strategy, collate=collate, device="cuda")
     with torch.no_grad():
@@ -226,3 +239,44 @@ def test_bad_rows_are_refused(data, message, packed):
 def test_bad_options_are_refused(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+class OneStep(lightning.LightningModule):
+    """Takes no step, but keeps the gradient of the first."""
+
+    def __init__(self, model, by):
+        super().__init__()
+        self.model, self.by = copy.deepcopy(model), by
+
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch).loss * self.trainer.datamodule.loss_weight(batch_idx, by=self.by)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradient = self.model.lm_head.weight.grad.clone()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+@pytest.mark.filterwarnings("ignore:Found .* in eval mode")
+@pytest.mark.parametrize("strategy", [Packing(20), TokenBudget(30)], ids=repr)
+@pytest.mark.parametrize("from_samples", [False, True])
+def test_weights_by_labels_give_the_gradient_of_one_merged_batch(transformers, strategy, from_samples):
+    rows = [row for row in ROWS if len(row) > 2]
+    labels = [
+        row.masked_fill(torch.arange(len(row)) < len(row) - 1 - number % 3, -100) for number, row in enumerate(rows)
+    ]
+    data = {"input_ids": Ragged.from_sequences(rows), "labels": Ragged.from_sequences(labels)}
+    model = tiny_model(transformers, "llama", "sdpa")
+    [want] = torch.autograd.grad(model(**CausalLM()(list(Rows(data)))).loss, model.lm_head.weight)
+
+    def error(by):
+        kind, given = (DatasetDataModule, list(Rows(data))) if from_samples else (TensorDataModule, data)
+        module, batches = OneStep(model, by), kind(given, sampler=strategy, collate=CausalLM())
+        steps = len(batches.train_dataloader())
+        lightning.Trainer(accelerator="cpu", max_epochs=1, accumulate_grad_batches=steps, barebones=True).fit(
+            module, batches
+        )
+        return (module.gradient - want).norm() / want.norm()
+
+    assert error("labels") < 1e-4 < 0.05 < error("tokens")

@@ -164,7 +164,7 @@ class PlannedDataModule(LightningDataModule):
     def loss_weight(
         self,
         batch_idx: int,
-        by: Literal["rows", "tokens"] | PerRow = "rows",
+        by: Literal["rows", "tokens", "labels"] | PerRow = "rows",
         *,
         across: Literal["step", "epoch"] = "step",
     ) -> float:
@@ -174,7 +174,8 @@ class PlannedDataModule(LightningDataModule):
 
         Args:
             batch_idx: As `training_step` got it.
-            by: What the loss is a mean over: "rows", "tokens" (each row's key), or one count for each training row.
+            by: What the loss is a mean over: "rows", "tokens" (each row's key), "labels" (the positions of the field
+                `labels` that are really predicted, so not -100), or one count for each training row.
             across: With "epoch", every row of the epoch weighs the same: sums are divided by the mean optimizer step.
                 With "step", the gradient is that of this step's batches merged, over all ranks and accumulation.
         """

@@ -19,8 +19,10 @@ class LossWeights:
             self._amounts = as_amounts(by, len(loader.dataset), "by")
         elif by == "tokens":
             self._amounts = as_amounts(loader.fitting.truncated(loader.keys()), len(loader.dataset), "The keys")
+        elif by == "labels":
+            self._amounts = loader.fitting.collate.count_labels(loader.dataset)
         elif by != "rows":
-            raise ValueError(f'by is {by!r}. Give "rows", "tokens", or one count for each training row.')
+            raise ValueError(f'by is {by!r}. Give "rows", "tokens", "labels", or one count for each training row.')
 
     def serves(self, loader: Loader, by: Any) -> bool:
         both_named = isinstance(by, str) and isinstance(self._by, str)
