@@ -6,7 +6,7 @@ import torch
 from columns.plain import assert_same, numbers, ragged
 from torch import tensor
 
-from batchloom import DatasetLoader, Group, Pad, Rows, StandardBatches, TensorLoader
+from batchloom import DatasetDataModule, DatasetLoader, Group, Pad, Rows, StandardBatches, TensorLoader, TokenBudget
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -112,3 +112,32 @@ def test_an_option_on_the_first_axis_warns_once_if_a_later_one_varies(options, m
     Pad(**options, axis=0)(samples)
     Pad(**options)([{"mel": sample["mel"].T} for sample in samples])
     assert Pad()(samples)["mel"].shape == (2, 8, 5)
+
+
+@pytest.mark.parametrize("key", [None, "mel"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_key_and_so_the_budget_follow_the_axis(key, grouped):
+    frames = [1 + row * 37 % 50 for row in range(200)]
+    samples, pad = [{"mel": torch.ones(8, count), "y": 0} for count in frames], Pad(axis=-1, round_to=8, max_length=40)
+    loader = DatasetLoader(samples, TokenBudget(128, key=key), collate=Group(mel=pad) if grouped else pad)
+    assert loader.keys().tolist() == frames
+    assert max(batch["mel"][:, 0].numel() for batch in loader) == 128
+
+
+def test_with_several_axes_the_key_is_the_area():
+    images, pad = [torch.ones(3, 4, 9), torch.ones(3, 6, 2)], Pad(axis=(-2, -1), max_length=10)
+    loader = DatasetLoader(images, TokenBudget(40), collate=pad)
+    assert (loader.keys().tolist(), len(loader)) == ([36, 12], 2)
+
+
+def test_the_default_key_of_columns_stays_the_ragged_one():
+    data = {"features": numbers(2, 7), "x": ragged(numbers(5, 4), [2, 3])}
+    for axis, want in [(0, [2, 3]), ((0, 1), [8, 12])]:
+        assert TensorLoader(data, TokenBudget(64), collate=Pad(axis=axis)).keys().tolist() == want
+
+
+def test_a_datamodule_measures_anew_under_another_axis():
+    data = DatasetDataModule([torch.ones(2, 3), torch.ones(4, 5)], sampler=TokenBudget(64), collate=Pad(axis=0))
+    assert data.train_dataloader().keys().tolist() == [2, 4]
+    data.collate = Pad(axis=1)
+    assert data.train_dataloader().keys().tolist() == [3, 5]

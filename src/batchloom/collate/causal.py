@@ -75,7 +75,7 @@ class CausalLM(BuiltIn):
     @property
     def sizing(self) -> Sizing:
         round_to = self.round_to if self._pads else None  # else only whole lines are rounded
-        return Sizing(padded=self._pads, max_length=self.max_length, round_to=round_to, blank_first=True)
+        return Sizing(self._pads, axes=(0,), max_length=self.max_length, round_to=round_to, blank_first=True)
 
     def with_pack_length(self, length: int | None) -> Self:
         if length is not None and self.packed is False:

@@ -11,6 +11,7 @@ from torch import nn
 from batchloom._checks import OptionError
 from batchloom._options import structure
 from batchloom.loaders.base import Loader, builds_samplers
+from batchloom.loaders.keys import named_axes
 from batchloom.sampling.keys import as_keys, digest
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.strategies import StandardBatches
@@ -119,11 +120,14 @@ class _Kept(NamedTuple):
     order: Order
     loader: Loader
     key: Any  # the strategy's, when the rows were scanned
+    axes: list[Any]  # the collate's, along which they were measured
     contents: list[Any]
     outline: Any
 
     def has_rows_of(self, order: Order) -> bool:
         if not self.order.same_rows(order) or self.key is not getattr(order.sampler, "key", None):
+            return False
+        if self.axes != named_axes(order.options["collate"]):
             return False
         return self.outline == self.loader.outline(order.data, order.keys is not None)
 
@@ -149,7 +153,8 @@ class LoaderCache:
             if same_objects:  # a plain loop goes on with its next epoch
                 loader.sampler.cursor = kept.loader.sampler.cursor
         outline = loader.outline(order.data, order.keys is not None)
-        self._kept[where] = _Kept(order, loader, getattr(order.sampler, "key", None), order.contents(), outline)
+        key, axes = getattr(order.sampler, "key", None), named_axes(order.options["collate"])
+        self._kept[where] = _Kept(order, loader, key, axes, order.contents(), outline)
         return loader
 
     def last(self, where: str) -> Loader | None:

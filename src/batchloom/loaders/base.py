@@ -11,11 +11,11 @@ import numpy as np
 from batchloom._checks import OptionError, flag
 from batchloom.collate.group import CollateLike
 from batchloom.loaders.fitting import Fitting
-from batchloom.loaders.keys import find_keys
+from batchloom.loaders.keys import find_keys, key_under
 from batchloom.loaders.state import place_of, state_at
 from batchloom.loaders.transfer import can_pin
 from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import PerRow, as_keys
+from batchloom.sampling.keys import Key, PerRow, as_keys
 from batchloom.sampling.own_sampler import Batches, as_strategy
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
@@ -41,7 +41,7 @@ class Loader(ABC):
     ) -> None:
         if not len(dataset):
             raise ValueError("The dataset is empty. Give at least one row.")
-        self.dataset = dataset
+        self.dataset, self._given_collate = dataset, collate
         given: Any = sampler(dataset) if builds_samplers(sampler) else sampler  # type: ignore[operator]
         strategy = as_strategy(given, weighted=planning["weights"] is not None)
         self.fitting = Fitting(dataset, strategy, collate, self._keys_for(strategy, keys))
@@ -66,6 +66,10 @@ class Loader(ABC):
                 "sampler",
             )
         return found
+
+    def key_for(self, key: Key | None) -> Key | None:
+        """Return a strategy's key as the collate would have it measured."""
+        return key_under(self._given_collate, self.dataset, key)
 
     @abstractmethod
     def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
@@ -115,7 +119,7 @@ class Loader(ABC):
 
     @cached_property
     def _found_keys(self) -> np.ndarray:
-        keys = find_keys(self.dataset, None) if self.fitting.keys is None else self.fitting.keys
+        keys = find_keys(self.dataset, self.key_for(None)) if self.fitting.keys is None else self.fitting.keys
         if keys is None:
             raise ValueError("The rows have no key: the data has no ragged column or sequence field. Pass keys=.")
         return keys

@@ -95,10 +95,10 @@ class DatasetLoader(Loader):
         if not strategy.looks_for_keys:
             return None
         if strategy.key is None and not (strategy.needs_keys or strategy.costliest_first or self._in_memory):
-            probed = probed_keys(self.dataset, None)
+            probed = probed_keys(self.dataset, self.key_for(None))
             if probed is None or probed.min() == probed.max():  # images, say, which would take long to read
                 return None
-        return find_keys(self.dataset, strategy.key)
+        return find_keys(self.dataset, self.key_for(strategy.key))
 
     @property
     def _in_memory(self) -> bool:
@@ -111,7 +111,7 @@ class DatasetLoader(Loader):
         keys = self.fitting.keys
         if keys is None or not verify:
             return keys
-        probed = None if self._in_memory else probed_keys(self.dataset, self.fitting.strategy.key)
+        probed = None if self._in_memory else probed_keys(self.dataset, self.key_for(self.fitting.strategy.key))
         return keys if probed is not None and np.array_equal(probed, keys[probed_rows(self.dataset)]) else None
 
     def batches(self, plan: Plan, place: Place) -> Iterable[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.collate.base import Collate, Sizing
-from batchloom.collate.fields import Field, split_fields
+from batchloom.collate.fields import Field
 from batchloom.collate.group import CollateLike, Group, as_collate
 from batchloom.collate.pack import Pack
 from batchloom.collate.pad import Pad
@@ -67,6 +67,8 @@ class Fitting:
         if keys is None or not any(getattr(part.sizing, option) for part in parts):
             return []
         path = self._key_field(keys)
+        if path is not None and len(self._probe[1][path].axes) > 1:  # the keys are areas, and the options are of sides
+            return []
         # A budget's keys are lengths, even where the probe finds no field to match, as after a random crop. In a
         # Group they may then be any field's: to count all its rounding is safe, but to count its truncation is not.
         applies = parts == [self.collate] or option == "round_to"
@@ -88,7 +90,7 @@ class Fitting:
         rows = set(probed_rows(self._dataset))
         if self.keys is not None and self.keys.dtype != object:
             rows |= {int(self.keys.argmin()), int(self.keys.argmax())}
-        return sorted(rows), split_fields(read_rows(self._dataset, sorted(rows)))
+        return sorted(rows), self.collate.split(read_rows(self._dataset, sorted(rows)))
 
     def _refuse_padded_packs(self) -> None:
         whole = self.collate.parts() == [self.collate]

@@ -1,12 +1,14 @@
 """Finding each row's key, in columns or in a dataset."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from batchloom.collate.fields import split_fields
+from batchloom.collate.base import Collate
+from batchloom.collate.fields import Axes, split_fields
+from batchloom.collate.group import CollateLike
 from batchloom.columns import tree
 from batchloom.columns.column import as_column
 from batchloom.columns.gather import Selection, gather_dense
@@ -23,6 +25,33 @@ def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
         return _column_keys(dataset, key)
     function = _function_for(dataset, key)
     return None if function is None else scan(dataset, function)
+
+
+def named_axes(collate: CollateLike | None) -> list[Axes]:
+    """Return the axes that each part of a collate names as the sequence, or nothing if none names any."""
+    axes = [part.sizing.axes for part in collate.parts()] if isinstance(collate, Collate) else []
+    return axes if any(axes) else []
+
+
+def key_under(collate: CollateLike | None, dataset: Any, key: Key | None) -> Key | None:
+    """Return the key that measures a field, by default the first sequence, along the axes that the collate names."""
+    if not isinstance(collate, Collate) or not named_axes(collate) or callable(key):
+        return key
+    fields = collate.split(read_rows(dataset, [0]))
+    ragged = ragged_columns(dataset.data) if isinstance(dataset, Rows) else {}
+    paths = (ragged or fields) if key is None else [(key,)]
+    path = next((path for path in paths if path in fields and fields[path].axes), None)
+    if path is None:
+        return key
+    if fields[path].axes == (0,) and len(path) == 1:  # by name, columns need no scan
+        return path[0]
+    if fields[path].axes == (0,) and path == next(iter(ragged), None):
+        return None
+    return partial(_positions, collate, path)
+
+
+def _positions(collate: Collate, path: tree.Path, sample: Any) -> int:
+    return collate.split([sample])[path].lengths[0]
 
 
 def probed_rows(dataset: Any) -> list[int]:

@@ -109,9 +109,8 @@ class TensorLoader(Loader):
         return self.fitting.collate.reader(data)
 
     def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
-        return find_keys(
-            self.dataset, strategy.key
-        )  # even if the strategy needs none: they are free, and serve reports
+        # Even if the strategy needs none: they are free, and serve reports.
+        return find_keys(self.dataset, self.key_for(strategy.key))
 
     def outline(self, data: Any, keys_given: bool) -> Any:
         columns = [
@@ -119,7 +118,7 @@ class TensorLoader(Loader):
         ]
         if [column[:2] for column in columns] != [(path, id(leaf)) for path, leaf in self._leaves.items()]:
             return None
-        if callable(key := self.fitting.strategy.key):
+        if callable(key := self.key_for(self.fitting.strategy.key)):
             return columns, hash_values(self.dataset)
         keys = None if keys_given else find_keys(self.dataset, key)
         return columns, None if keys is None else digest(keys)
