@@ -53,17 +53,16 @@ class Copier:
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Like the column's `locate`, but in int64, and checked: the data may have been edited since it was made."""
         starts, lengths = self._column.locate(rows)
-        if self._column.kind == "dense":
-            inside = starts.min() >= 0 and starts.max() < self._bounds[-1]
-        else:
-            lengths = np.ascontiguousarray(lengths, np.int64)
-            inside = starts.min() >= 0 and lengths.min() >= 0 and (self._bounds[-1] - starts - lengths).min() >= 0
-        if not inside:
+        starts = np.ascontiguousarray(starts, np.int64)
+        if self._column.kind == "dense":  # these have no offsets to edit, and `take` checks each start
+            return starts, lengths
+        lengths = np.ascontiguousarray(lengths, np.int64)
+        if starts.min() < 0 or lengths.min() < 0 or (self._bounds[-1] - starts - lengths).min() < 0:
             raise ValueError(
                 f"Some rows of {self._column!r} lie outside its {self._bounds[-1]} values, so its offsets or values "
                 "were changed after it was made. Make the column anew."
             )
-        return np.ascontiguousarray(starts, np.int64), lengths
+        return starts, lengths
 
     def take(self, starts: np.ndarray) -> Array:
         """Return the positions `starts`."""

@@ -6,7 +6,7 @@ its own, which still keeps the chunk alive. Whatever numpy cannot view goes thro
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,6 +38,10 @@ class Selection:
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
+
+    @cached_property
+    def largest(self) -> int:
+        return int(np.diff(self.bounds).max())
 
     def spans(self) -> Iterator[tuple[int, int]]:
         return pairwise(self.bounds.data)
@@ -108,7 +112,7 @@ def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Itera
     """See Note [Host gathers]."""
     values, features = column.parts[0], column.features
     for stretch in selection.stretches():
-        starts, size = copier.locate(stretch.order)[0], int(np.diff(stretch.bounds).max())
+        starts, size = copier.locate(stretch.order)[0], stretch.largest
         batch_bytes = max(1, size * copier.position_bytes)
         if len(column.parts) == 1 and isinstance(values, Tensor) and _is_for_torch(values, copier, batch_bytes):
             yield map(partial(values.index_select, 0), _cut(upload(starts, values.device), stretch.bounds))

@@ -17,9 +17,14 @@
 #define INLINE static __inline
 #endif
 
+#undef MIN
+#define MIN(one, other) ((one) < (other) ? (one) : (other))
+
 #define SOURCE "batchloom.source"
-#define BLOCK 256       /* rows whose addresses are found before any of them is copied */
-#define AHEAD 2048      /* bytes that are requested from memory before they are needed */
+#define BLOCK 1024      /* rows whose addresses are found before any of them is copied */
+#define AHEAD 8192      /* bytes that are requested from memory before they are needed */
+#define PIECE 512       /* bytes that are copied between two requests */
+#define LONG_ROW 16384  /* bytes from which a row is one piece */
 #define LINE 64         /* bytes of a cache line */
 #define PATTERN 256     /* bytes of the repeated fill value */
 #define MAX_THREADS 64
@@ -55,12 +60,9 @@ INLINE const char *find(const Source *source, int64_t start, int64_t length)
 
 INLINE void request(const char *address, int64_t bytes)
 {
-    if (bytes > AHEAD / 2) /* by then the processor has seen where this leads */
-        bytes = AHEAD / 2;
     for (int64_t at = 0; at < bytes; at += LINE)
         PREFETCH(address + at);
-    if (bytes > 0)
-        PREFETCH(address + bytes - 1);
+    PREFETCH(address + bytes - 1);
 }
 
 INLINE void fill(char *out, int64_t bytes, const char *pattern)
@@ -90,78 +92,76 @@ INLINE int copy_numbers(const Job *job, const int64_t width)
     return 0;
 }
 
-INLINE int copy_rows(const Job *job, const int64_t width)
+/* The C library copies a long row fastest in one call. */
+INLINE int64_t piece(int64_t size)
 {
-    const char *from[BLOCK];
-    const int64_t ahead = width > AHEAD / 32 ? AHEAD / width + 1 : 32;
-    char *out = job->out + job->begin * width;
-    for (int64_t first = 0; first < job->rows; first += BLOCK) {
-        const int64_t count = job->rows - first < BLOCK ? job->rows - first : BLOCK;
-        for (int64_t row = 0; row < count; row++) {
-            if ((from[row] = find(job->source, job->starts[first + row], 1)) == NULL)
-                return 1;
-            if (row < ahead)
-                request(from[row], width);
-        }
-        for (int64_t row = 0; row < count; row++, out += width) {
-            if (row + ahead < count)
-                request(from[row + ahead], width);
-            memcpy(out, from[row], (size_t)width);
-        }
-    }
-    return 0;
+    return size < LONG_ROW ? PIECE : size;
 }
 
-static int copy_dense(const Job *job)
-{
-    const int whole = job->source->count == 1;
-    switch (job->source->width) {
-    case 1: return whole ? copy_numbers(job, 1) : copy_rows(job, 1);
-    case 2: return whole ? copy_numbers(job, 2) : copy_rows(job, 2);
-    case 4: return whole ? copy_numbers(job, 4) : copy_rows(job, 4);
-    case 8: return whole ? copy_numbers(job, 8) : copy_rows(job, 8);
-    default: return copy_rows(job, job->source->width);
-    }
-}
-
-static int copy_spans(const Job *job)
+/* Rows lie far apart, where the processor cannot foresee them, and it foresees nothing past the end of a page. So
+ * memory is requested AHEAD bytes before it is copied, a piece at a time. Dense rows have the length 1 and no gaps. */
+INLINE int copy_spans(const Job *job, const int dense)
 {
     const char *from[BLOCK];
-    int64_t lengths[BLOCK], written = job->begin;
-    const int64_t width = job->source->width;
+    const int64_t width = job->source->width, end = job->end * width;
+    int64_t sizes[BLOCK], written = job->begin * width;
     for (int64_t first = 0; first < job->rows; first += BLOCK) {
-        const int64_t count = job->rows - first < BLOCK ? job->rows - first : BLOCK;
+        const int64_t count = MIN(job->rows - first, BLOCK);
         for (int64_t row = 0; row < count; row++) {
-            const int64_t length = lengths[row] = job->lengths[first + row];
+            const int64_t length = dense ? 1 : job->lengths[first + row];
             from[row] = length > 0 ? find(job->source, job->starts[first + row], length) : NULL;
             if (length != 0 && from[row] == NULL)
                 return 1;
+            sizes[row] = length * width;
         }
-        int64_t requested = 0, pending = 0;
+        int64_t next_row = 0, next_byte = 0, pending = 0;
         for (int64_t row = 0; row < count; row++) {
-            const int64_t target = job->targets[first + row], length = lengths[row];
-            if (target < written || target > job->end || length > job->end - target)
+            const int64_t position = dense ? 0 : job->targets[first + row], size = sizes[row];
+            if (position < 0 || position > job->end)
                 return 1;
-            for (pending -= row ? lengths[row - 1] * width : 0; requested < count && pending < AHEAD; requested++) {
-                request(from[requested], lengths[requested] * width);
-                pending += lengths[requested] * width;
-            }
+            const int64_t target = dense ? written : position * width;
+            if (target < written || size > end - target)
+                return 1;
             if (target > written)
-                fill(job->out + written * width, (target - written) * width, job->pattern);
-            if (length > 0)
-                memcpy(job->out + target * width, from[row], (size_t)(length * width));
-            written = target + length;
+                fill(job->out + written, target - written, job->pattern);
+            for (int64_t done = 0; done < size; done += piece(size)) {
+                while (pending < AHEAD && next_row < count) {
+                    const int64_t bytes = MIN(sizes[next_row] - next_byte, piece(sizes[next_row]));
+                    if (bytes > 0)
+                        request(from[next_row] + next_byte, MIN(bytes, PIECE));
+                    pending += bytes;
+                    if ((next_byte += bytes) == sizes[next_row])
+                        next_row++, next_byte = 0;
+                }
+                const int64_t bytes = MIN(size - done, piece(size));
+                memcpy(job->out + target + done, from[row] + done, (size_t)bytes);
+                pending -= bytes;
+            }
+            written = target + size;
         }
     }
-    if (job->end > written)
-        fill(job->out + written * width, (job->end - written) * width, job->pattern);
+    if (end > written)
+        fill(job->out + written, end - written, job->pattern);
     return 0;
+}
+
+static int copy(const Job *job)
+{
+    if (job->lengths)
+        return copy_spans(job, 0);
+    switch (job->source->count == 1 ? job->source->width : 0) {
+    case 1: return copy_numbers(job, 1);
+    case 2: return copy_numbers(job, 2);
+    case 4: return copy_numbers(job, 4);
+    case 8: return copy_numbers(job, 8);
+    default: return copy_spans(job, 1);
+    }
 }
 
 static void work(void *argument)
 {
     Job *job = argument;
-    job->failed = job->lengths ? copy_spans(job) : copy_dense(job);
+    job->failed = copy(job);
     if (job->running)
         PyThread_release_lock(job->running);
 }
