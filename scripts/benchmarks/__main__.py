@@ -8,9 +8,13 @@ import planning
 import real
 import scale
 import sequences
+import stored
 import tables
 import torch
+import unpadded
 from race import Settings, run
+
+from batchloom.columns.compiled import gather_form
 
 WORKLOADS = {
     "store": scale.store,  # first, while the process holds nothing else
@@ -20,6 +24,11 @@ WORKLOADS = {
     "columns": partial(tables.table, rows=50_000, features=(), batch_size=256, columns=49),
     "tokens": partial(sequences.padded, count=200_000, mean=3.7, features=(), batch_size=64),
     "frames": partial(sequences.padded, count=10_000, mean=5.3, features=(80,), batch_size=32),
+    "flat": unpadded.flat,
+    "packs": unpadded.packs,
+    "arrow": stored.arrow,
+    "stores": stored.stores,
+    "cold": stored.cold,
     "collate": sequences.collate,
     "plan": planning.plan,
     "packing": planning.packing,
@@ -50,7 +59,8 @@ def main() -> None:
     torch.manual_seed(0)
     settings, bars = Settings(options.device, options.rounds, options.scale), {}
     print(
-        f"torch {torch.__version__} on {options.device}, {options.threads} thread(s), {options.scale:.0%} of the rows"
+        f"torch {torch.__version__} on {options.device}, {options.threads} thread(s), the {gather_form()} gather, "
+        f"{options.scale:.0%} of the rows"
     )
     for name in options.workloads or available:
         try:
