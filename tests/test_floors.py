@@ -12,7 +12,7 @@ FLOORS = {
     "sampling": {"tqdm", "matplotlib"},
     "collate": set(),
     "loaders": set(),
-    "sources": {"duckdb"},
+    "sources": {"duckdb", "datasets"},
     "datamodules": {"lightning"},
     "tasks": {"torchmetrics"},
     "cli": {"hydra", "omegaconf", "yaml"},

@@ -1,4 +1,5 @@
 import csv
+import json
 import runpy
 import sys
 from functools import cache
@@ -62,7 +63,7 @@ def assert_the_loss_fell():
     [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}") if name != "own"],
 )
 def test_each_file_builds_what_it_names(part, name):
-    path = ["data.source.path=my"] if name in ("arrays", "store") else []
+    path = ["data.source.path=my"] if name in ("arrays", "store", "tokenized") else []
     config = composed(f"data/{part}={name}", *path).data[part]
     built, named = instantiate(config, _convert_="all"), getattr(batchloom, config._target_.partition(".")[2])
     assert getattr(built, "func", type(built)) is named
@@ -128,6 +129,23 @@ def test_a_column_store_trains_and_predicts(train, capsys):
     predict.main(["run", "store/test"])
     with open("predictions.csv") as file:
         assert [int(answer["prediction"]) for answer in csv.DictReader(file)] == target.tolist()
+
+
+def test_token_ids_train_and_predict_by_the_names_of_their_classes(train):
+    from datasets import ClassLabel, Dataset
+
+    rng = np.random.default_rng(0)
+    moods = rng.integers(2, size=300)
+    ids = [[*rng.integers(4, 9, size=rng.integers(9)), 1000 * mood] for mood in moods]  # 0 is a token like any other
+    rows = Dataset.from_dict({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids], "label": moods})
+    rows.cast_column("label", ClassLabel(names=["sad", "glad"])).save_to_disk("saved")
+    source = ["data/source=tokenized", "data.source.path=saved", "data.source.target=label"]
+    metrics = train(*source, "data.source.test_fraction=0.2", "data/collate=flat", "model.width=16")
+    evaluate.main(["run", "--output", "scores.json"])
+    assert json.loads(Path("scores.json").read_text()) == pytest.approx(metrics, abs=1e-5)
+    predict.main(["run", "--keep", "label"])
+    with open("predictions.csv") as file:
+        assert {(row["label"], row["prediction"]) for row in csv.DictReader(file)} == {("0", "sad"), ("1", "glad")}
 
 
 def test_your_own_app_uses_the_groups(request, monkeypatch, capsys):

@@ -35,6 +35,7 @@ _SPELLINGS = {
     "accumulate": "data.sampler.accumulate=PARTS or trainer.accumulate_grad_batches=PARTS",
     "step_rows": "data.sampler.step_rows=ROWS",
     "target": "data.source.target=COLUMN",
+    "columns": "'data.source.columns=[NAME,NAME]'",
     "encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
     "decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
     "header": "data.source.header=false or 'data.source.header=[NAME,NAME]'; to evaluate or predict, --header",

@@ -36,21 +36,29 @@ def check_collate(data: Mapping[str, Any], schema: Schema) -> None:
         raise ValueError("data/collate=graphs needs a source with edges. Use data/collate=pad, or experiment=graph.")
 
     for name in ragged:
-        value = collate_of(collate, name).get("val")
-        if _kind(collate_of(collate, name)) == "Pad" and isinstance(value, int | float) and value > 0:
+        value = _collate_of(collate, name).get("val")
+        if _kind(_collate_of(collate, name)) == "Pad" and isinstance(value, int | float) and value > 0:
             raise ValueError(
                 f"The reference model would take the pad value {value} of {name!r} for data. Use 0 or less."
             )
     if schema.task == "tagging":
         for name in ragged:
-            if _alignment(collate_of(collate, name)) != _alignment(collate_of(collate, "target")):
+            if _alignment(_collate_of(collate, name)) != _alignment(_collate_of(collate, "target")):
                 raise ValueError(
                     f"Tags must line up with their tokens, but {name!r} and 'target' are collated differently."
                     " Give both the same collate, side, round_to and max_length."
                 )
 
 
-def collate_of(collate: Mapping[str, Any] | None, name: str) -> Mapping[str, Any]:
+def padding_of(data: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
+    """Return the settings by which a run pads the column `name`, or None if it does not pad it."""
+    if not data.get("collate") and _kind(data.get("sampler") or {}) == "Packing":
+        return None
+    collate = _collate_of(data.get("collate"), name)
+    return collate if _kind(collate) in ("Pad", "Stack") else None
+
+
+def _collate_of(collate: Mapping[str, Any] | None, name: str) -> Mapping[str, Any]:
     """Return the settings of the collate that handles the column `name`."""
     return (collate.get(name) if collate and _kind(collate) == "Group" else collate) or _PLAIN_PAD
 

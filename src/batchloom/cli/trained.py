@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer
 
-from batchloom import Group, LengthBuckets, Pad, ReferenceTask, SourceDataModule, StandardBatches
+from batchloom import Flat, Group, LengthBuckets, Pad, ReferenceTask, SourceDataModule, StandardBatches
 from batchloom._checks import optional_integer
 from batchloom.cli.build import build_datamodule, build_source, is_path, progress_bars
 from batchloom.cli.checkpoints import find_checkpoint, hash_training_rows, read_checkpoint
 from batchloom.cli.models import REFERENCE, Factory, build_model, find_model, import_from_working_folder
-from batchloom.cli.reference_checks import collate_of
+from batchloom.cli.reference_checks import padding_of
 from batchloom.cli.run_folder import RunFolder
 from batchloom.cli.stored import check_stored
 from batchloom.sources.base import Source
@@ -105,11 +105,13 @@ class TrainedRun:
         ragged = [column.name for column in schema.inputs if column.ragged]
         if not ragged:
             return SourceDataModule(source, sampler=StandardBatches(rows))
-        # Of all that a collate does, only truncation changes the model's answer. Predicted tags cover every token.
-        if schema.task == "tagging":
-            ragged = [] if split == "predict" else [*ragged, "target"]
-        cuts = {name: Pad(max_length=collate_of(self.data.get("collate"), name).get("max_length")) for name in ragged}
-        return SourceDataModule(source, sampler=LengthBuckets(rows), collate=Group(cuts) if cuts else None)
+        # Two things that a collate does change the model's answer: it truncates, and an id of 0 vanishes in padding.
+        tagging = schema.task == "tagging"
+        collates: dict[str, Flat | Pad] = {}
+        for name in [*ragged, "target"] if tagging and split == "test" else ragged:
+            padding = None if tagging and split == "predict" else padding_of(self.data, name)  # a tag for every token
+            collates[name] = Flat() if padding is None else Pad(max_length=padding.get("max_length"))
+        return SourceDataModule(source, sampler=LengthBuckets(rows), collate=Group(collates))
 
     def trainer(self, accelerator: str) -> Trainer:
         bars = progress_bars()

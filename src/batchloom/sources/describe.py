@@ -59,7 +59,11 @@ def describe_input(name: str, splits: Mapping[str, Any]) -> Input:
         # Padding and the unseen id count even if the data has neither.
         vocabularies = tuple(max(count, 2) for count in _id_counts(name, splits))
         if ragged and _looks_padded(name, splits):
-            log.warning("%r holds the id 0, which the reference model takes for padding. Count ids from 2.", name)
+            log.warning(
+                "%r holds the id 0. In padded batches the reference model takes that for padding, and skips it. "
+                "Flat or packed batches keep it.",
+                name,
+            )
         return Input(name, "ids", ragged, vocabularies=vocabularies)
     raise ValueError(
         f"The column {name!r} is {_form(column)}, which the reference model cannot read. Save it as floats with one "

@@ -1,7 +1,7 @@
-"""A folder of column stores as a source, for data larger than memory."""
+"""Ready-made columns on disk as a source: for token ids, and for data larger than memory."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
@@ -10,38 +10,78 @@ from typing import Any
 import numpy as np
 
 from batchloom._checks import OptionError
-from batchloom.columns.store import MANIFEST, load_columns
-from batchloom.sources.base import SPLITS
+from batchloom.columns.column import as_column
+from batchloom.columns.rows import count_rows
+from batchloom.columns.views import take_rows
 from batchloom.sources.describe import check_fit, describe, describe_target
 from batchloom.sources.files import AnyPath, as_path, hash_files
-from batchloom.sources.options import STATE_VERSION, Names, check_state, one_name, optional_task
+from batchloom.sources.options import STATE_VERSION, Names, check_state, names, one_name, optional_task
+from batchloom.sources.saved import Saved, saved_at, saved_splits
 from batchloom.sources.schema import Schema
+from batchloom.sources.splitting import Splitter
 from batchloom.sources.whole_file import FileSource, Whole
 
 log = logging.getLogger(__name__)
 
 
 class StoreSource(FileSource):
-    """Opens the column stores `train` and, where they exist, `val`, `test` and `predict` in the folder `path`.
+    """Opens column stores, a saved Hugging Face dataset or Parquet files, and leaves every value and id as it is.
 
-    Values are memory-mapped, and neither copied nor preprocessed; the column `target` is only renamed to "target".
-    `splits` takes any columns. `schema` needs those that a reference model can read, as docs/own-data.md lists them.
+    Stores and datasets are memory-mapped, and Parquet is read into memory. `splits` takes any columns. `schema` needs
+    those that the reference model can read, as docs/own-data.md lists them.
+
+    Args:
+        path: A folder with the splits `train` and, if they exist, `val`, `test` and `predict`: as folders, or as
+            Parquet files with these words in their names. One store, dataset or Parquet file is the training split.
+        target: The column that is renamed to "target". A language model needs none.
+        task: "classification", "regression" or "tagging". By default it is told from the target's type.
+        columns: The columns to read beside the target. By default, all.
+        val_fraction, test_fraction: The share of the training rows to cut off at random, for a split that `path` lacks.
+        split_seed: The only seed that changes this cut.
     """
 
-    def __init__(self, path: AnyPath, *, target: Names = "target", task: str | None = None) -> None:
+    def __init__(
+        self,
+        path: AnyPath,
+        *,
+        target: Names = "target",
+        task: str | None = None,
+        columns: Names = None,
+        val_fraction: float = 0,
+        test_fraction: float = 0,
+        split_seed: int = 0,
+    ) -> None:
         self._path = as_path("path", path)
         self._target = one_name("target", target) or "target"
         self._task = optional_task(task)
+        self._names = None if columns is None else list(dict.fromkeys([*names("columns", columns), self._target]))
+        self._splitter = Splitter("random", None, {"val": val_fraction, "test": test_fraction}, split_seed)
         self._state: dict[str, Any] | None = None
+        self._saved: dict[str, Saved] | None = None
+        self._splits: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process opens the files again, rather than get a copy of their values.
+        return {**self.__dict__, "_splits": None}
 
     def splits(self) -> dict[str, Any]:
-        return {split: self._open(folder, split) for split, folder in self._folders().items()}
+        if self._splits is None:
+            found = self._found()
+            if twice := [split for split in self._splitter.fractions if split in found]:
+                raise ValueError(f"{self._path} has a {twice[0]} split already. Set {twice[0]}_fraction=0.")
+            splits = {split: self._open(saved, split) for split, saved in found.items()}
+            if self._splitter.fractions:
+                whole = splits["train"]
+                cut = self._splitter.cut(np.arange(count_rows(whole)))
+                splits |= {split: take_rows(whole, rows) for split, rows in cut.items()}
+            self._splits = splits
+        return dict(self._splits)
 
     def schema(self) -> Schema:
         state = self._state or {}
         if "inputs" not in state:
             self._state = state = self._describe()
-        return Schema(state["task"], state["inputs"], labels=[str(number) for number in range(state["classes"])])
+        return Schema(state["task"], state["inputs"], state.get("labels") or list(map(str, range(state["classes"]))))
 
     def classes(self) -> np.ndarray:
         # Balancing needs the target alone, so it must not depend on inputs that a schema can describe.
@@ -50,7 +90,7 @@ class StoreSource(FileSource):
         return np.asarray(train["target"]) if task == "classification" else super().classes()
 
     def data_hash(self) -> str:
-        return _hash(self._folders())
+        return _hash(self._found())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the schema if a model has asked for it. A user's own model may read columns that have none."""
@@ -60,61 +100,72 @@ class StoreSource(FileSource):
         check_state(state, {"target": self._target}, self._task)
         self._state = deepcopy(dict(state))
 
-    def _head(self, task: str | None) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "roles": {"target": self._target}, "task": task}
-
-    def _folders(self) -> dict[str, Path]:
-        if not (self._path / "train").is_dir():
-            raise FileNotFoundError(
-                f"There is no folder {self._path.absolute() / 'train'}. Set path to a folder that holds the column "
-                'stores of the splits, as written by save_columns("my_folder/train", columns).'
-            )
-        return {split: self._path / split for split in SPLITS if (self._path / split).is_dir()}
-
-    def _open(self, folder: Path, split: str) -> Any:
-        columns = load_columns(folder)
-        if self._target == "target":
-            return columns
-        found = [str(name) for name in columns] if isinstance(columns, dict) else []
-        if self._target not in found:
-            if split == "predict":
-                return columns
-            raise OptionError(f"{folder} has no column {self._target!r}. Set target to one of {found}.", "target")
-        if "target" in found:
-            raise ValueError(f"{folder} has a column 'target' beside the target {self._target!r}. Rename that column.")
-        return {"target" if str(name) == self._target else name: column for name, column in columns.items()}
-
-    def _describe(self) -> dict[str, Any]:
-        schema = describe(self.splits(), self._task)
-        if self._task is None:
-            log.info("Inferred task=%s from the type of the target %r.", schema.task, self._target)
-        return {**self._head(schema.task), "inputs": list(map(asdict, schema.inputs)), "classes": len(schema.labels)}
-
-    def _whole_folder(self, path: Path | None, split: str) -> Path:
-        if path is not None and (path / MANIFEST).is_file():
-            return path
-        parent = path or self._path
-        if (parent / split).is_dir():
-            return parent / split
-        return path or parent / "train"
-
     def read_whole(self, path: Path | None, split: str) -> Whole:
-        columns = self._open(self._whole_folder(path, split), split)
+        columns = self._open(self._whole(path, split), split)
         if isinstance(columns, dict) and split == "predict":
             columns.pop("target", None)
         if self._state and "inputs" in self._state:
             check_fit(self.schema(), columns, split)
         return columns, {}
 
+    def read_values(self, path: Path | None, names: Sequence[str]) -> dict[str, list[Any]]:
+        columns = self._whole(path, "predict").open(names)
+        if nested := [name for name, column in columns.items() if isinstance(column, dict | list | tuple)]:
+            raise ValueError(f"{nested[0]!r} holds several columns, so it cannot be kept. Leave it out.")
+        return {name: as_column(column).tolist() for name, column in columns.items()}
+
     def hash_whole(self, path: Path | None, split: str) -> str:
-        return _hash({split: self._whole_folder(path, split)})
+        return _hash({split: self._whole(path, split)})
+
+    def _head(self, task: str | None) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "roles": {"target": self._target}, "task": task}
+
+    def _found(self) -> dict[str, Saved]:
+        if self._saved is None:
+            if "train" not in (found := saved_splits(self._path)):
+                raise _nothing_at(self._path, "train")
+            self._saved = found
+        return self._saved
+
+    def _whole(self, path: Path | None, split: str) -> Saved:
+        if path is None:
+            return self._found().get(split) or self._found()["train"]
+        if (saved := saved_at(path) or saved_splits(path).get(split)) is None:
+            raise _nothing_at(path, split)
+        return saved
+
+    def _open(self, saved: Saved, split: str) -> Any:
+        optional = split == "predict" or self._target == "target"
+        columns = saved.open(self._names, may_lack=self._target if optional else None)
+        if self._target == "target":
+            return columns
+        found = [str(name) for name in columns] if isinstance(columns, dict) else []
+        if self._target not in found:
+            if optional:
+                return columns
+            raise OptionError(f"{saved.place} has no column {self._target!r}. Set target to one of {found}.", "target")
+        if "target" in found:
+            raise ValueError(
+                f"{saved.place} has a column 'target' beside the target {self._target!r}. Leave it out with columns."
+            )
+        return {"target" if str(name) == self._target else name: column for name, column in columns.items()}
+
+    def _describe(self) -> dict[str, Any]:
+        schema = describe(self.splits(), self._task)
+        if self._task is None:
+            log.info("Inferred task=%s from the type of the target %r.", schema.task, self._target)
+        state = {**self._head(schema.task), "inputs": list(map(asdict, schema.inputs)), "classes": len(schema.labels)}
+        labels = self._found()["train"].labels(self._target)
+        return state | {"labels": labels} if len(labels) >= len(schema.labels) > 0 else state
 
 
-def _hash(folders: Mapping[str, Path]) -> str:
-    return hash_files(
-        {
-            f"{split}/{file.name}": file
-            for split, folder in folders.items()
-            for file in (folder / MANIFEST, *folder.glob("*.npy"))
-        }
+def _nothing_at(path: Path, split: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"There is no folder {path.absolute() / split}, and no Parquet file of that split. Give the folder that holds "
+        f'the splits, as written by save_columns("my_folder/{split}", columns), by a dataset\'s save_to_disk, or as '
+        f"{split}.parquet."
     )
+
+
+def _hash(splits: Mapping[str, Saved]) -> str:
+    return hash_files({f"{split}/{file.name}": file for split, saved in splits.items() for file in saved.files})

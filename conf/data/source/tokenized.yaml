@@ -1,0 +1,8 @@
+# Select with: data/source=tokenized data.source.path=my_dataset data.source.target=label
+# A saved Hugging Face dataset, or Parquet files, of token ids. They are not renumbered.
+defaults:
+  - store
+  - _self_
+
+target: null  # a language model needs none
+columns: [input_ids]

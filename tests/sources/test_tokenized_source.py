@@ -1,0 +1,98 @@
+import pickle
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from datasets import ClassLabel, Dataset, DatasetDict
+from pyarrow import parquet
+
+from batchloom import StoreSource
+
+IDS = [[50256, 0, 7], [], [101, 102], [9]]
+ROWS = {"text": ["a b c", "", "d e", "f"], "input_ids": IDS, "label": [1, 0, 1, 0]}
+
+
+def table(*rows):
+    return pa.table(ROWS).take(list(rows))
+
+
+def write(**files):
+    for name, rows in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        parquet.write_table(rows, f"{name}.parquet")
+
+
+def ids_of(source):
+    return {split: columns["input_ids"].tolist() for split, columns in source.splits().items()}
+
+
+def as_dataset():
+    whole = Dataset.from_dict(ROWS).with_format("torch", columns=["label"])
+    DatasetDict(train=whole.select([0, 1, 2]), validation=whole.select([3])).save_to_disk("d", num_shards={"train": 2})
+
+
+def as_named_files():
+    write(**{"d/train-2": table(0, 1), "d/train-10": table(2), "d/my_dev": table(3)})
+
+
+def as_folders():
+    write(**{"d/train/part-0": table(0), "d/train/part-1": table(1, 2), "d/valid/test-set": table(3)})
+    Path("d/train/_SUCCESS").touch()
+    Path("d/train/._part-0.parquet").write_text("left by a Mac")
+
+
+@pytest.mark.parametrize("save", [as_dataset, as_named_files, as_folders])
+def test_token_ids_come_back_as_they_were_saved(save):
+    save()
+    source = StoreSource("d", columns="input_ids", target="label")
+    assert ids_of(source) == ids_of(pickle.loads(pickle.dumps(source))) == {"train": IDS[:3], "val": IDS[3:]}
+    assert list(source.splits()["train"]) == ["input_ids", "target"] and source.classes().tolist() == [1, 0, 1]
+    assert source.schema().inputs[0].vocabularies == (50257,)
+    assert source.for_file(None, "predict").input_values(["text"]) == {"text": ROWS["text"][:3]}
+    assert list(StoreSource("d").splits()["val"]) == list(ROWS)
+
+
+def test_a_dataset_names_its_classes_and_its_hash_ignores_cached_results():
+    Dataset.from_dict(ROWS).cast_column("label", ClassLabel(names=["bad", "good", "rare"])).save_to_disk("d")
+    source = StoreSource("d", columns="input_ids", target="label")
+    before = source.data_hash()
+    Dataset.load_from_disk("d").map(lambda row: {"more": 1})
+    assert source.schema().labels == ("bad", "good", "rare") and StoreSource("d").data_hash() == before
+    Dataset.from_dict(ROWS | {"input_ids": IDS[::-1]}).save_to_disk("other")
+    assert StoreSource("other").data_hash() != before
+
+
+def test_one_file_is_cut_into_splits():
+    write(train=pa.table({"input_ids": [[row] for row in range(20)]}))
+    cuts = [StoreSource("train.parquet", val_fraction=0.1, test_fraction=0.2, split_seed=seed) for seed in (0, 0, 1)]
+    ids, again, other = map(ids_of, cuts)
+    assert {split: len(rows) for split, rows in ids.items()} == {"train": 14, "val": 2, "test": 4}
+    assert sorted(ids["train"] + ids["val"] + ids["test"]) == [[row] for row in range(20)] and ids == again != other
+
+
+def test_a_file_of_no_split_is_named(caplog):
+    write(**{"d/train": table(0), "d/extra": table(1)})
+    assert ids_of(StoreSource("d")) == {"train": IDS[:1]} and "extra.parquet" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "cause"),
+    [
+        ({"d/train": table(0)}, {"columns": "ids"}, r"train.parquet has no column 'ids'.*'input_ids'"),
+        ({"d/train": table(0), "d/test": table(1)}, {"test_fraction": 0.1}, "Set test_fraction=0"),
+        ({"d/test": table(0)}, {}, "no Parquet file of that split"),
+        ({"d/train/0": table(0), "d/val/0": table(1), "d/dev/0": table(2)}, {}, "both the val split"),
+        ({"d/0": table(0), "d/1": table(1).drop(["text"])}, {}, "differ in their columns"),
+        ({"d/0": pa.table({"input_ids": [[1], None]})}, {}, r"0.parquet: .*null in row 1"),
+    ],
+)
+def test_what_cannot_be_read_is_named(files, options, cause):
+    write(**files)
+    with pytest.raises((ValueError, FileNotFoundError), match=cause):
+        StoreSource("d", **options).splits()
+
+
+def test_a_file_of_another_kind_is_named():
+    Path("my.csv").write_text("input_ids\n1 2 3\n")
+    with pytest.raises(ValueError, match=r"my\.csv cannot be read as Parquet"):
+        StoreSource("my.csv").splits()
