@@ -10,6 +10,7 @@ _target_: batchloom.DatasetDataModule
 _convert_: all
 batch_size: null  # per rank; replaces the sampler's own
 seed: null  # null: the seed given to seed_everything
+transform: null  # a function of each whole batch, or such functions by split name
 weights: null
 replacement: true  # false: each weighted row comes its expected number of times, rounded
 pin_memory: false

@@ -9,7 +9,9 @@ _target_: batchloom.SourceDataModule
 _convert_: all
 batch_size: null  # per rank; replaces the sampler's own
 seed: null  # null: the seed given to seed_everything
+transform: null  # a function of each whole batch, or such functions by split name
 weights: null  # or balanced
 replacement: true  # false: each weighted row comes its expected number of times, rounded
 pin_memory: false
 on_device: false
+prefetch: 0  # batches that a thread makes ahead

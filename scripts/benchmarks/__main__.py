@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+import feeding
 import planning
 import real
 import scale
@@ -33,13 +34,15 @@ WORKLOADS = {
     "plan": planning.plan,
     "packing": planning.packing,
     "graphs": real.graphs,
+    "images": feeding.images,
+    "prefetch": feeding.prefetch,
     "dataset": partial(sequences.dataset, workers=0),
     "workers": partial(sequences.dataset, workers=2),
     "portal": real.portal,
     "banking77": real.banking77,
     "growth": scale.growth,
 }
-ON_ANY_DEVICE = ["narrow", "small", "wide", "columns", "tokens", "frames", "portal", "banking77"]
+ON_ANY_DEVICE = ["narrow", "small", "wide", "columns", "tokens", "frames", "prefetch", "portal", "banking77"]
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 # A JSON value: None, a number or a string, or {"kind": a name, "options": structures by name}.
@@ -77,6 +78,8 @@ def structure(value: Any, level: int = 0) -> Structure:
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
         return value
+    if isinstance(value, torch.device):  # each rank has its own
+        return {"kind": "device", "options": {}}
     value, options = take_apart(value)
     inner = {name: structure(each, level + 1) for name, each in options.items()} if level < _MOST_LEVELS else {}
     if isinstance(value, Options):

@@ -24,6 +24,7 @@ from batchloom.datamodules.split_loaders import (
     is_own_instance,
     keys_for,
     training_sampler,
+    transform_for,
     warn_of_lone_rows,
 )
 from batchloom.datamodules.splits import Splits, parts_of
@@ -31,6 +32,7 @@ from batchloom.datamodules.weighting import LossWeights
 from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
+from batchloom.loaders.transform import Transform
 from batchloom.sampling.keys import PerRow
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.randomness import resolve_seed
@@ -38,6 +40,7 @@ from batchloom.sampling.strategy import Strategy
 from batchloom.sources.base import SPLITS
 
 KeysBySplit = Mapping[str, PerRow | Mapping[str, PerRow]]
+TransformBySplit = Transform | Mapping[str, Transform | None]
 
 _STAGES = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 
@@ -52,6 +55,7 @@ class PlannedDataModule(LightningDataModule):
         batch_size: int | None,
         sampler: SamplerLike | None,
         collate: CollateLike | None,
+        transform: TransformBySplit | None,
         seed: int | None,
         keys: KeysBySplit | None,
         weights: PerRow | None,
@@ -61,7 +65,7 @@ class PlannedDataModule(LightningDataModule):
         self.train, self.val, self.test, self.predict = (splits.get(split) for split in SPLITS)
         self.sampler, self.collate, self.keys, self.weights = sampler, collate, keys, weights
         self.batch_size, self.replacement = batch_size, flag("replacement", replacement)
-        self.seed = optional_integer("seed", seed, 0)
+        self.seed, self.transform = optional_integer("seed", seed, 0), transform
         self._cache = LoaderCache()
         self._driver = FitDriver(self, partial(self._cache.last, "train"))
         self._loss_weights: LossWeights | None = None
@@ -248,6 +252,7 @@ class PlannedDataModule(LightningDataModule):
         """Refuse options that could take no effect."""
         training_sampler(self.sampler, self._batch_size)
         keys_for(self.keys, "train", None)
+        transform_for(self.transform, "train")
         if not (given := self._given()):
             return
         if isinstance(self.train, Splits):
@@ -281,6 +286,7 @@ class PlannedDataModule(LightningDataModule):
         options = {
             "seed": resolve_seed(self.seed),
             "collate": self.collate,
+            "transform": transform_for(self.transform, split),
             "weights": self.weights if split == "train" else None,
             "replacement": self.replacement,
             "rank": rank,

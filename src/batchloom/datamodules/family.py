@@ -5,10 +5,12 @@ from collections.abc import Callable, Sized
 from multiprocessing.context import BaseContext
 from typing import Any, Literal
 
-from batchloom._checks import flag
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from batchloom._checks import flag, integer
 from batchloom.collate.group import CollateLike
 from batchloom.datamodules import trainer_state
-from batchloom.datamodules.base import KeysBySplit, PlannedDataModule
+from batchloom.datamodules.base import KeysBySplit, PlannedDataModule, TransformBySplit
 from batchloom.datamodules.splits import Splits
 from batchloom.loaders.base import SamplerLike
 from batchloom.loaders.dataset import DatasetLoader
@@ -30,12 +32,14 @@ class TensorDataModule(PlannedDataModule):
         batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
         sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
         collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        transform: A function of each whole batch, or such functions by split name. It runs seeded for that batch.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
+        prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
 
     >>> import torch
     >>> [batch.tolist() for batch in TensorDataModule(val=torch.arange(3), batch_size=2).val_dataloader()]
@@ -54,14 +58,17 @@ class TensorDataModule(PlannedDataModule):
         batch_size: int | None = None,
         sampler: SamplerLike | None = None,
         collate: CollateLike | None = None,
+        transform: TransformBySplit | None = None,
         seed: int | None = None,
         keys: KeysBySplit | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
         pin_memory: bool = False,
         on_device: bool = False,
+        prefetch: int = 0,
     ) -> None:
         self.pin_memory, self.on_device = flag("pin_memory", pin_memory), flag("on_device", on_device)
+        self.prefetch = integer("prefetch", prefetch, 0)
         if pin_memory and on_device:
             raise ValueError("With on_device, no batch is copied from the host. Turn pin_memory off.")
         splits = dict(zip(SPLITS, (train, val, test, predict), strict=True))
@@ -70,6 +77,7 @@ class TensorDataModule(PlannedDataModule):
             batch_size=batch_size,
             sampler=sampler,
             collate=collate,
+            transform=transform,
             seed=seed,
             keys=keys,
             weights=weights,
@@ -77,10 +85,22 @@ class TensorDataModule(PlannedDataModule):
         )
 
     def loader_options(self) -> dict[str, Any]:
-        device = None
-        if self.on_device and self.trainer is not None and trainer_state.is_running(self.trainer):
-            device = str(self.trainer.strategy.root_device)
-        return {"pin_memory": self.pin_memory, "device": device}
+        options = {"pin_memory": self.pin_memory, "device": None, "prefetch": self.prefetch}
+        if self.trainer is None or not trainer_state.is_running(self.trainer):
+            return options
+        device = self.trainer.strategy.root_device
+        if self.on_device:
+            return options | {"device": str(device)}
+        if self.prefetch and device.type == "cuda":
+            return options | {"pin_memory": True, "device": None if self._needs_host_batches() else str(device)}
+        return options
+
+    def _needs_host_batches(self) -> bool:
+        """Whether a user's code expects each batch before its copy to the device."""
+        assert self.trainer is not None
+        hooks, model = ("on_before_batch_transfer", "transfer_batch_to_device"), self.trainer.lightning_module
+        own = any(getattr(type(self), hook) is not getattr(TensorDataModule, hook) for hook in hooks)
+        return own or self.transform is not None or any(is_overridden(hook, model) for hook in hooks)
 
 
 class DatasetDataModule(PlannedDataModule):
@@ -94,6 +114,7 @@ class DatasetDataModule(PlannedDataModule):
         batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
         sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
         collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        transform: A function of each whole batch, or such functions by split name. It runs seeded for that batch.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row. Rows are then drawn in proportion to them.
@@ -118,6 +139,7 @@ class DatasetDataModule(PlannedDataModule):
         batch_size: int | None = None,
         sampler: SamplerLike | None = None,
         collate: CollateLike | None = None,
+        transform: TransformBySplit | None = None,
         seed: int | None = None,
         keys: KeysBySplit | None = None,
         weights: PerRow | None = None,
@@ -139,6 +161,7 @@ class DatasetDataModule(PlannedDataModule):
             batch_size=batch_size,
             sampler=sampler,
             collate=collate,
+            transform=transform,
             seed=seed,
             keys=keys,
             weights=weights,
@@ -164,12 +187,14 @@ class SourceDataModule(TensorDataModule):
         batch_size: The rows of a batch on each rank. Alone it means `StandardBatches`; else it replaces the strategy's.
         sampler: A strategy, a batch sampler for training, or a function that builds one from each split.
         collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        transform: A function of each whole batch, or such functions by split name. It runs seeded for that batch.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row to draw it by, or "balanced" to draw each class equally often.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
+        prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
     """
 
     def __init__(
@@ -179,12 +204,14 @@ class SourceDataModule(TensorDataModule):
         batch_size: int | None = None,
         sampler: SamplerLike | None = None,
         collate: CollateLike | None = None,
+        transform: TransformBySplit | None = None,
         seed: int | None = None,
         keys: KeysBySplit | None = None,
         weights: PerRow | Literal["balanced"] | None = None,
         replacement: bool = True,
         pin_memory: bool = False,
         on_device: bool = False,
+        prefetch: int = 0,
     ) -> None:
         if not callable(getattr(source, "splits", None)):
             raise TypeError(f"source is {source!r:.60}. Give a source, such as TableSource(path=...).")
@@ -198,12 +225,14 @@ class SourceDataModule(TensorDataModule):
             batch_size=batch_size,
             sampler=sampler,
             collate=collate,
+            transform=transform,
             seed=seed,
             keys=keys,
             weights=balanced_weights(source.classes()) if self._balanced else weights,
             replacement=replacement,
             pin_memory=pin_memory,
             on_device=on_device,
+            prefetch=prefetch,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -21,7 +21,9 @@ def check_ranks_agree(loaders: dict[str, Loader]) -> None:
     records = {}
     for where, loader in loaders.items():
         form = {} if isinstance(loader.dataset, Rows) else describe_first_row(loader.dataset)
-        records[where] = form | make_record(loader) | {"order": order_hash(loader.sampler.plan(0))}
+        # A user's functions may be given each rank's own arguments.
+        functions = {"collate": repr(loader.fitting.collate), "transform": None}
+        records[where] = form | make_record(loader) | functions | {"order": order_hash(loader.sampler.plan(0))}
     first, *others = from_all_ranks(records)
     for rank, other in enumerate(others, 1):
         changes: list[Change] = [("the splits", list(first), list(other))]

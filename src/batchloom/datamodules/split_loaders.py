@@ -12,10 +12,12 @@ from batchloom._checks import OptionError
 from batchloom._options import structure
 from batchloom.loaders.base import Loader, builds_samplers
 from batchloom.loaders.keys import named_axes
+from batchloom.loaders.transform import Transform, checked_transform
 from batchloom.sampling.keys import as_keys, digest
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.strategies import StandardBatches
 from batchloom.sampling.strategy import Strategy
+from batchloom.sources.base import SPLITS
 
 # How far to look for edits in place. "anew" makes a new loader in any case.
 Look = Literal["not", "quickly", "anew"]
@@ -88,6 +90,14 @@ def keys_for(keys: Any, split: str, name: str | None) -> Any:
             f"{split} has several data sets. Give keys by name, as in keys={{{split!r}: {{{name!r}: ...}}}}."
         )
     return given.get(name)
+
+
+def transform_for(transform: Any, split: str) -> Transform | None:
+    if not isinstance(transform, Mapping):
+        return checked_transform(transform)
+    if unknown := [name for name in transform if name not in SPLITS]:
+        raise ValueError(f"transform names {unknown[0]!r}, but the splits are {list(SPLITS)}.")
+    return checked_transform(transform.get(split))
 
 
 class Order(NamedTuple):

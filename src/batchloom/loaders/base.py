@@ -14,6 +14,7 @@ from batchloom.loaders.fitting import Fitting
 from batchloom.loaders.keys import find_keys, key_under
 from batchloom.loaders.state import place_of, state_at
 from batchloom.loaders.transfer import can_pin
+from batchloom.loaders.transform import Transform, checked_transform
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import Key, PerRow, as_keys
 from batchloom.sampling.own_sampler import Batches, as_strategy
@@ -37,11 +38,13 @@ class Loader(ABC):
         collate: CollateLike | None,
         keys: PerRow | None,
         pin_memory: bool,
+        transform: Transform | None,
         **planning: Any,
     ) -> None:
         if not len(dataset):
             raise ValueError("The dataset is empty. Give at least one row.")
         self.dataset, self._given_collate = dataset, collate
+        self.transform = checked_transform(transform)
         given: Any = sampler(dataset) if builds_samplers(sampler) else sampler  # type: ignore[operator]
         strategy = as_strategy(given, weighted=planning["weights"] is not None)
         self.fitting = Fitting(dataset, strategy, collate, self._keys_for(strategy, keys))

@@ -8,10 +8,12 @@ import numpy as np
 
 from batchloom.collate.group import CollateLike
 from batchloom.loaders.base import Loader, SamplerLike
+from batchloom.loaders.fetcher import Fetcher
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.keys import find_keys, probed_keys, probed_rows
 from batchloom.loaders.transfer import pin
-from batchloom.loaders.workers import Fetcher, Workers
+from batchloom.loaders.transform import Transform
+from batchloom.loaders.workers import Workers
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import PerRow, dataset_length
 from batchloom.sampling.plan import Plan
@@ -33,6 +35,7 @@ class DatasetLoader(Loader):
         shuffle: Whether each epoch has another order.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        transform: A function of each whole batch, after the collate. It runs in the workers, seeded as above.
         keys: One key a row, ready-made. The strategy's `key` is then not consulted.
         weights: One number a row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
@@ -59,6 +62,7 @@ class DatasetLoader(Loader):
         shuffle: bool = False,
         seed: int | None = None,
         collate: CollateLike | None = None,
+        transform: Transform | None = None,
         keys: PerRow | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
@@ -81,6 +85,7 @@ class DatasetLoader(Loader):
             shuffle=shuffle,
             seed=seed,
             collate=collate,
+            transform=transform,
             keys=keys,
             weights=weights,
             replacement=replacement,
@@ -89,7 +94,8 @@ class DatasetLoader(Loader):
             training=training,
             pin_memory=pin_memory,
         )
-        self._fetcher = Fetcher(dataset, self.fitting.sample_collate())
+        stacks = collate is None and self.fitting.strategy.pack_length is None
+        self._fetcher = Fetcher(dataset, self.fitting.sample_collate(), transform, stacks)
 
     def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
         if not strategy.looks_for_keys:

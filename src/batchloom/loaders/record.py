@@ -69,7 +69,11 @@ def compare(old: Record, new: Record) -> list[Change]:
 
 
 def _objects(loader: "Loader") -> dict[str, Any]:
-    return {"sampler": loader.sampler.planner.strategy, "collate": loader.fitting.collate, "transform": None}
+    return {
+        "sampler": loader.sampler.planner.strategy,
+        "collate": loader.fitting.collate,
+        "transform": loader.transform,
+    }
 
 
 def _completed(stored: Structure, value: Any) -> Structure:

@@ -1,28 +1,33 @@
 """`TensorLoader`: whole batches gathered from columns."""
 
-from collections.abc import Iterable, Iterator, Sized
-from functools import cached_property
-from itertools import repeat
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sized
+from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from batchloom._checks import integer
+from batchloom.collate.base import Collate
 from batchloom.collate.group import CollateLike
 from batchloom.collate.parts import Reader
 from batchloom.columns import tree
 from batchloom.columns.devices import columns_to
 from batchloom.columns.gather import Selection
-from batchloom.columns.rows import Rows
+from batchloom.columns.rows import Rows, columns_of
 from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.keys import find_keys
-from batchloom.loaders.transfer import pin
+from batchloom.loaders.prefetch import Ahead
+from batchloom.loaders.transfer import pin, to_device
+from batchloom.loaders.transform import Transform, transformed
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import PerRow, digest
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.randomness import Seeded
+from batchloom.sampling.randomness import Seeded, seeded_on
 from batchloom.sampling.strategy import Strategy
 
 
@@ -42,6 +47,7 @@ class TensorLoader(Loader):
         shuffle: Whether each epoch has another order.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         collate: A collate, or a function of a list of samples. By default `Pad()`, and `Pack()` under `Packing`.
+        transform: A function of each whole batch, after the collate. It runs with the global generators seeded.
         keys: One key a row, ready-made. The strategy's `key` is then not consulted.
         weights: One number a row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
@@ -49,7 +55,9 @@ class TensorLoader(Loader):
         world_size: How many processes share the plan.
         training: Whether rows may be repeated to even the ranks. By default, whether they are shuffled or weighted.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
-        device: Where to copy the columns once, and gather.
+        device: Where to copy the columns once, and gather. With `pin_memory` and `prefetch` they stay where they are,
+            and each batch is copied there ahead of time.
+        prefetch: How many batches a thread makes ahead. It changes no batch, no saved place and no random draw.
 
     >>> from batchloom import LengthBuckets, Ragged
     >>> [batch.tolist() for batch in TensorLoader(Ragged.from_sequences([[1, 2], [3]]), LengthBuckets(2))]
@@ -64,6 +72,7 @@ class TensorLoader(Loader):
         shuffle: bool = False,
         seed: int | None = None,
         collate: CollateLike | None = None,
+        transform: Transform | None = None,
         keys: PerRow | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
@@ -72,17 +81,24 @@ class TensorLoader(Loader):
         training: bool | None = None,
         pin_memory: bool = False,
         device: torch.device | str | None = None,
+        prefetch: int = 0,
     ) -> None:
         if isinstance(data, Dataset | Rows):
             raise TypeError(f"A {type(data).__name__} holds rows, not columns. Use DatasetLoader or DatasetDataModule.")
-        if pin_memory and device is not None:
-            raise ValueError("Batches that are gathered on a device are never copied to it. Turn pin_memory off.")
+        self._prefetch = integer("prefetch", prefetch, 0)
+        self._copies_batches = bool(pin_memory and device is not None)
+        if self._copies_batches and not prefetch:
+            raise ValueError(
+                "Batches that are gathered on a device are never copied to it. Turn pin_memory off or, to keep the "
+                "columns on the host and copy each batch, set prefetch=2."
+            )
         super().__init__(
             Rows(data),
             sampler,
             shuffle=shuffle,
             seed=seed,
             collate=collate,
+            transform=transform,
             keys=keys,
             weights=weights,
             replacement=replacement,
@@ -100,11 +116,42 @@ class TensorLoader(Loader):
         if self.fitting.collate.needs_equal_lengths:  # and this, that the plan's batches can be stacked
             plan = self.sampler.planner.plan(0)
             read(Selection(plan.order, plan.bounds))
+        if self._prefetch:
+            self._check_prefetch()
+        if training is not False:  # so that a DataModule says it once, and not for each split
+            self._warn_of_slow_collate()
+
+    def _warn_of_slow_collate(self) -> None:
+        for part in self.fitting.collate.parts():
+            if part.runs_user_code and type(part).from_columns is Collate.from_columns:
+                warnings.warn(
+                    f"The collate {part!r} takes samples, so rows are read one by one, which is many times slower than "
+                    "whole batches. To change or augment batches, give a function of the whole batch as transform=.",
+                    stacklevel=3,
+                )
+                return
+
+    def _check_prefetch(self) -> None:
+        if self.fitting.collate.runs_user_code:
+            self._prefetch = 0
+            warnings.warn(
+                "prefetch has no effect with a collate of your own: in a thread, its random draws would mix with the "
+                "model's. Move that code into transform=, or use DatasetLoader with num_workers.",
+                stacklevel=3,
+            )
+            return
+        for path, column in columns_of(self.dataset.data).items():
+            if any(getattr(part, "requires_grad", False) for part in column.parts):
+                raise ValueError(f"{tree.name(path)} is trained, so batches made ahead would be stale. Set prefetch=0.")
+
+    @cached_property
+    def _passes(self) -> WeakSet[Ahead]:
+        return WeakSet()
 
     @cached_property
     def _read(self) -> Reader:
         data, device = self.dataset.data, self._device
-        if device is not None:
+        if device is not None and not self._copies_batches:
             data = columns_to(data, device)
         return self.fitting.collate.reader(data)
 
@@ -125,13 +172,45 @@ class TensorLoader(Loader):
 
     def batches(self, plan: Plan, place: Place) -> Iterable[Any]:
         batches: Iterator[Any] = self._read(Selection(plan.order, plan.bounds))
-        if self.fitting.collate.runs_user_code:
-            batches = map(Seeded(apart=True), self.seeds(place), repeat(next), repeat(batches))
-        return map(pin, batches) if self.pins else batches
+        device = self._device or self._home()
+        if self._copies_batches and device is not None:
+            batches = map(partial(to_device, device=device), map(pin, batches) if self.pins else batches)
+        calls_user = self.transform is not None or self.fitting.collate.runs_user_code
+        pins = self.pins and not self._copies_batches
+        if pins and not calls_user:
+            batches = map(pin, batches)
+        if self._prefetch:
+            self._passes.add(ahead := Ahead(batches, self._prefetch, device))
+            batches = iter(ahead)
+        return self._through_users_code(batches, place, device, pins) if calls_user else batches
+
+    def _home(self) -> torch.device | None:
+        """Return the accelerator that holds columns, if any does."""
+        devices = (column.device for column in columns_of(self.dataset.data).values())
+        return next((device for device in devices if device.type != "cpu"), None)
+
+    def _through_users_code(
+        self, batches: Iterator[Any], place: Place, device: torch.device | None, pins: bool
+    ) -> Iterator[Any]:
+        """This runs in the loop's own thread, as the global generators are shared by all."""
+
+        def following() -> Any:
+            return transformed(next(batches), self.transform)
+
+        seeded = Seeded(apart=True)
+        try:
+            for seed in self.seeds(place):
+                batch = seeded(seed, seeded_on, device, seed, following)
+                yield pin(batch) if pins else batch
+        finally:
+            if isinstance(batches, Generator):  # an error's traceback would keep its thread
+                batches.close()
 
     def release(self) -> None:
+        for ahead in self._passes:
+            ahead.stop()
         if self._device is not None:  # the copy there would miss later edits
             vars(self).pop("_read", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_read"}
+        return {name: value for name, value in vars(self).items() if name not in ("_read", "_passes")}

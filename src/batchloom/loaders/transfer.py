@@ -32,6 +32,18 @@ def pin(batch: Any) -> Any:
     )
 
 
+def used_on(batch: Any, stream: torch.cuda.Stream) -> None:
+    """Keep a batch's memory, which another stream filled, from being reused before `stream` is done with it."""
+
+    def record(tensor: Any) -> Any:
+        if tensor.is_cuda:
+            for part in (tensor.values(), tensor.offsets()) if tensor.is_nested else (tensor,):
+                part.record_stream(stream)
+        return tensor
+
+    _convert(batch, "record_stream", record)
+
+
 def can_pin() -> bool:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":

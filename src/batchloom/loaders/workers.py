@@ -1,7 +1,7 @@
-"""Reading a dataset's batches, in this process or in the workers of a torch DataLoader."""
+"""Reading a dataset's batches in the workers of a torch DataLoader."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
@@ -10,52 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from batchloom._checks import flag, integer, optional_integer
-from batchloom.collate.base import Collate
-from batchloom.collate.group import OwnCollate
 from batchloom.columns.arrays import host_view
+from batchloom.loaders.fetcher import Fetcher, Task
 from batchloom.loaders.transfer import pin
-from batchloom.sampling.keys import fetch
-from batchloom.sampling.randomness import Seeded
-
-Task = tuple[int, list[int]]  # a batch's seed and rows
 
 _PIPE_BYTES = 256 * 1024
-
-
-class Fetcher(Dataset[Any]):
-    """A dataset whose items are whole batches."""
-
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self.dataset, self.collate = dataset, collate
-        self._seeded = Seeded(apart=True)
-
-    def __getitem__(self, task: Task) -> Any:
-        return self._seeded(task[0], self._batch, task[1])
-
-    def _batch(self, rows: list[int]) -> Any:
-        try:
-            return self._collated(fetch(self.dataset, rows), rows)
-        except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError(f"The dataset or collate raised StopIteration on the rows {rows}.") from error
-
-    def _collated(self, samples: Any, rows: list[int]) -> Any:
-        function = self.collate.function if isinstance(self.collate, OwnCollate) else None
-        if function is None and (isinstance(samples, Mapping) or len(samples) != len(rows)):
-            raise TypeError(
-                f"The dataset's __getitems__ gave a {type(samples).__name__} of {len(samples)} for {len(rows)} rows. "
-                "Return one sample per row or, for a ready batch, pass a collate function that returns its argument."
-            )
-        try:
-            return (function or self.collate)(samples)
-        except Exception as error:
-            absent = (
-                [row for row, each in zip(rows, samples, strict=False) if each is None] if type(samples) is list else []
-            )
-            error.add_note(f"Row {absent[0]} is None." if absent else f"The samples are, in order, the rows {rows}.")
-            raise
 
 
 class Workers:

@@ -82,3 +82,18 @@ class Seeded:
             np.random.mtrand.set_bit_generator(bits)
             if spare["has_gauss"]:
                 np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
+
+
+def seeded_on(device: torch.device | None, seed: int, function: Callable[..., T], *args: Any) -> T:
+    """Call a function with a device's generator seeded, and restore it. By default that of CUDA, if it is in use."""
+    if device is None or device.type in ("cpu", "meta"):
+        if not torch.cuda.is_initialized():
+            return function(*args)
+        device = torch.device("cuda", torch.cuda.current_device())
+    module = torch.get_device_module(device)
+    state = module.get_rng_state(device)
+    module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    try:
+        return function(*args)
+    finally:
+        module.set_rng_state(state, device)
