@@ -40,7 +40,7 @@ class DatasetLoader(Loader):
         weights: One number a row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
         rank: Which share of the plan this process takes.
-        world_size: How many processes share the plan.
+        world_size: How many processes share the plan. By default one, with a warning if it trains in a distributed job.
         training: Whether rows may be repeated to even the ranks. By default, whether they are shuffled or weighted.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         persistent_workers: Whether workers live on between passes.
@@ -67,7 +67,7 @@ class DatasetLoader(Loader):
         weights: PerRow | None = None,
         replacement: bool = True,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int | None = None,
         training: bool | None = None,
         pin_memory: bool = False,
         persistent_workers: bool = False,

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from numbers import Integral
 
 import numpy as np
+from torch import distributed
 from torch.utils.data import Sampler
 
-from batchloom._callers import calling_fetcher, calling_trainer
+from batchloom._callers import accelerate_shares, calling_fetcher, calling_trainer
 from batchloom._checks import flag, integer
 from batchloom.sampling.cursor import Cursor, Place
 from batchloom.sampling.keys import PerRow, as_keys
@@ -30,7 +31,7 @@ class PlanSampler(Sampler[list[int]]):
         shuffle: Whether each epoch has another order.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
         rank: Which share of the plan this process takes.
-        world_size: How many processes share the plan.
+        world_size: How many processes share the plan. By default one, with a warning if it trains in a distributed job.
         weights: One number a row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
         training: Whether rows may be repeated where batches are too small to split evenly over the ranks. Otherwise
@@ -49,13 +50,15 @@ class PlanSampler(Sampler[list[int]]):
         shuffle: bool = False,
         seed: int | None = None,
         rank: int = 0,
-        world_size: int = 1,
+        world_size: int | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
         training: bool | None = None,
     ) -> None:
         self.strategy = strategy
         self.rank = integer("rank", rank, 0)
+        self._shares_unsaid = world_size is None
+        world_size = 1 if world_size is None else world_size
         if self.rank >= integer("world_size", world_size):
             raise ValueError(f"rank is {rank}, but with world_size={world_size} it must be below {world_size}.")
         row_keys = None if isinstance(keys, Integral) else as_keys(keys)
@@ -137,6 +140,8 @@ class PlanSampler(Sampler[list[int]]):
         """Return this rank's batches from a place on."""
         if calling_fetcher() is not None:
             self._check_trainer(calling_trainer(), place.epoch)
+        else:
+            self._check_shares()
         first = self.first_step(place.epoch, place.legs)
         plan = self.planner.plan(place.epoch, place.legs)
         if self.world_size > 1:
@@ -145,6 +150,22 @@ class PlanSampler(Sampler[list[int]]):
 
     def _own(self, batches: int) -> int:
         return len(range(self.rank, batches, self.world_size))
+
+    def _check_shares(self) -> None:
+        shares = accelerate_shares()
+        if shares > 1 and self.world_size > 1:
+            warnings.warn(
+                f"This sampler takes one of {self.world_size} shares, and Accelerate divides that by {shares} again, "
+                "so most rows are never seen. Keep its DataLoader from prepare, or leave out rank and world_size.",
+                stacklevel=2,
+            )
+        ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+        if ranks > 1 and shares == 1 and self._shares_unsaid and self.planner.job.training:
+            warnings.warn(
+                f"This loader gives all rows to each of the job's {ranks} processes. Build it with this process's "
+                "rank= and world_size=. If each is to get all rows, give world_size=1.",
+                stacklevel=2,
+            )
 
     def _check_trainer(self, trainer: object, epoch: int) -> None:
         count, first = self.planner.count(epoch), self.planner.count(0)

@@ -1,0 +1,111 @@
+"""What docs/integrations.md says beyond its examples."""
+
+import sys
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from datamodules.test_ddp import free_port, run
+from integrations import page
+from lightning.pytorch.cli import LightningCLI
+from training import columns
+
+import batchloom as bl
+
+pytest.importorskip("accelerate")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_two_ranks_see_each_row_once_and_wrong_uses_warn(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    assert run(tmp_path, [*torchrun, f"--master-port={free_port()}", page.__file__]).count("all checks ran") == 2
+
+
+def test_transformers_trainer_resumes_with_the_right_batch():
+    names = page.run(page.block("class PlannedTrainer"))
+    seen = names["seen"]
+    whole = seen.copy()
+    assert 3 < len(whole) // 2 < 12 < len(whole)
+    for step in (3, 12):
+        seen.clear()
+        trainer = names["PlannedTrainer"](names["new_model"](), names["args"], train_dataset=names["dataset"])
+        trainer.train(f"out/checkpoint-{step}")
+        assert seen == whole[step:]
+
+
+@pytest.mark.parametrize("framework", ["Accelerate", "Fabric"])
+def test_a_frameworks_checkpoint_keeps_the_place(framework):
+    from accelerate import Accelerator
+
+    loader = bl.TensorLoader(torch.arange(12), bl.StandardBatches(2), shuffle=True)
+    if framework == "Fabric":
+        fabric = lightning.Fabric(accelerator="cpu")
+        save, load = (lambda path, do=do: do(path, {"loader": loader}) for do in (fabric.save, fabric.load))
+    else:
+        accelerator = Accelerator(cpu=True)
+        accelerator.register_for_checkpointing(loader)
+        save, load = accelerator.save_state, accelerator.load_state
+    batches = iter(loader)
+    next(batches)
+    save("state")
+    rest = [batch.tolist() for batch in batches]
+    load("state")
+    assert [batch.tolist() for batch in loader] == rest
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shapes = torch.nn.Parameter(torch.ones(())), []
+
+    def training_step(self, batch, batch_idx):
+        self.shapes.append(batch["tokens"].shape)
+        return self.scale * batch["target"].mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_lightning_cli_builds_the_datamodule_and_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.setattr(sys, "argv", ["main.py"])
+    bl.save_columns("store/train", columns(40))
+    (tmp_path / "data.yaml").write_text(page.block("class_path", "yaml"))
+    args = ["fit", "--config=data.yaml", "--trainer.accelerator=cpu", "--seed_everything=0"]
+    first = LightningCLI(Regression, args=[*args, "--trainer.max_epochs=1"])
+    assert (max(first.model.shapes), {width for _, width in first.model.shapes}) == ((4, 8), {8})
+    path = first.trainer.checkpoint_callback.best_model_path
+    second = LightningCLI(Regression, args=[*args, "--trainer.max_epochs=2", f"--ckpt_path={path}"])
+    assert len(second.model.shapes) == len(first.model.shapes)
+
+
+def shapes(strategy, collate):
+    lengths = np.random.default_rng(0).lognormal(2.7, 0.7, 600).clip(2, 128).astype(int)
+    data = {"input_ids": bl.Ragged.from_sequences([[1] * length for length in lengths])}
+    loader = bl.TensorLoader(data, strategy, collate=collate, shuffle=True)
+    return {tuple(batch["input_ids"].shape) for _ in range(3) for batch in loader}
+
+
+def test_the_set_ups_for_compiling_have_few_shapes():
+    assert len(shapes(bl.Packing(128, batch_size=4), bl.CausalLM()) - {(4, 128)}) == 1
+    assert shapes(bl.TokenBudget(512), bl.CausalLM(packed=True, round_to=512)) == {(1, 512)}
+    assert shapes(bl.LengthBuckets(16, drop_last=True), bl.Pad(round_to=64)) == {(16, 64), (16, 128)}
+
+
+def test_packs_of_one_shape_compile_once():
+    names = {}
+    exec(page.block("def new_model") + page.block("def without_flash_arguments"), names)
+    model, loader = names["new_model"]().eval(), names["batches"](names["dataset"], 0, 1)
+    batches = [batch for batch in loader if len(batch["input_ids"]) == 2]
+    assert len({len(batch["cu_seq_lens_q"]) for batch in batches}) > 1
+    assert len({batch["max_length_q"] for batch in batches}) > 1
+    compiled, without = torch.compile(model, backend="eager", dynamic=False), names["without_flash_arguments"]
+    compiled(**without(batches[0]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in batches:
+            torch.testing.assert_close(compiled(**without(batch)).loss, model(**batch).loss)
