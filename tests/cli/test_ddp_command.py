@@ -17,20 +17,24 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
-def test_the_sweep_script_under_ddp_has_one_folder_a_job_and_exact_metrics(shell, tagging, request):
-    script = request.config.rootpath / "scripts/sweep"
-    said = shell(sys.executable, script, "--samplers", "token_budget,packing", "--seeds", "0,1", *tagging, *DDP)
+def test_a_sweep_under_ddp_has_one_folder_a_job_and_exact_metrics(shell, tagging):
+    said = shell("batchloom-train", "--multirun", "data/sampler=token_budget,packing", *tagging, *DDP)
     (sweep,) = Path("runs").iterdir()
     jobs = sorted(folder for folder in sweep.iterdir() if folder.is_dir())
-    assert [job.name for job in jobs] == ["0", "1", "2", "3"]
-    assert said.count("The run is in") == 4 and "Warning" not in said
+    assert [job.name for job in jobs] == ["0", "1"]
+    assert said.count("The run is in") == 2 and "Warning" not in said
     for job in jobs:
         evaluate.main([str(job), "--output", "alone.json"])
         metrics = read(job / "metrics.json")
         assert read("alone.json") == pytest.approx({name: metrics[name] for name in ("test/loss", "test/accuracy")})
 
-    packed = [job for job in jobs if "Packing" in (job / "config.yaml").read_text()]
-    scores = [read(job / "metrics.json")["test/accuracy"] for job in packed]
+
+def test_the_sweep_script_reports_the_spread_over_seeds(shell, tagging, request):
+    options = ["--samplers", "packing", "--seeds", "0,1", "--jobs", "2", "--only", "packing", "data.batch_size=3"]
+    said = shell(sys.executable, request.config.rootpath / "scripts/sweep", *options, *tagging, "trainer.max_steps=2")
+    (sweep,) = Path("runs").iterdir()
+    assert all("batch_size: 3" in (sweep / job / "config.yaml").read_text() for job in "01")
+    scores = [read(sweep / job / "metrics.json")["test/accuracy"] for job in "01"]
     line = (sweep / "summary.md").read_text(encoding="utf-8").splitlines()[-1]
     assert line in said and line.startswith("| packing |")
     assert line.endswith(f"| {statistics.mean(scores):.3f} ± {statistics.stdev(scores):.3f} |")
