@@ -36,7 +36,7 @@ PAIRINGS = [
     ("source", "token_budget", None),
     ("source", "key_buckets", "flat"),
     ("dataset", "key_buckets", None),
-    ("dataset", "length_buckets", "flat"),
+    ("dataset", "global_batches", "flat"),
     ("tensor", "length_buckets", None),
     ("tensor", "packing", None),
 ]

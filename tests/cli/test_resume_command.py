@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from batchloom import ReferenceTask
 from batchloom.cli.train import main
 
 LAST = "checkpoints/last.ckpt"
@@ -71,7 +72,8 @@ def test_resuming_a_finished_run_changes_nothing(train, text):
     [
         ("model.lr=0.1", "model.lr was 0.005 and is 0.1"),
         ("data.source.split_seed=1", "split_seed was 0 and is 1"),
-        ("data.batch_size=8", "batch_size"),
+        ("data.sampler.num_buckets=2", "num_buckets was None and is 2"),
+        ("model.loss_across=step", "loss_across was epoch and is step"),
         ("data.source.path=other.csv", "The data has changed"),
     ],
 )
@@ -90,3 +92,44 @@ def test_a_run_resumed_in_place_keeps_no_stale_result(train, text):
     assert json.loads(Path("run/run.json").read_text())["train_cpu_seconds"] > 0
     assert train("repeat=run", folder="again") == train(*text, folder="unbroken")
     assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("sampler", "change"),
+    [
+        ("length_buckets", "data.batch_size=5"),
+        ("standard", "data.sampler.batch_size=100"),
+        ("token_budget data.sampler.max_tokens=200", "data.sampler.max_tokens=40"),
+        ("packing data.sampler.pack_length=32", "data.sampler.pack_length=16"),
+        ("global_batches", "trainer.accumulate_grad_batches=4"),
+    ],
+)
+def test_a_run_goes_on_in_mid_epoch_with_other_sizes(train, text, capsys, monkeypatch, sampler, change):
+    step, rows = ReferenceTask.training_step, []
+
+    def counting(model, batch, batch_idx):
+        rows.append(len(batch["target"]))
+        return step(model, batch, batch_idx)
+
+    monkeypatch.setattr(ReferenceTask, "training_step", counting)
+    train(*text, *f"data/sampler={sampler}".split(), "trainer.max_steps=2", "trainer.max_epochs=2")
+    assert in_mid_epoch(Path("run", LAST))
+    train("repeat=run", "ckpt_path=last", "trainer.max_steps=-1", change)
+    assert "planned anew" in capsys.readouterr().err and sum(rows) == 2 * 241
+    assert len(Path("run/history.csv").read_text().splitlines()) == 3 and not in_mid_epoch(Path("run", LAST))
+    (resumed_with,) = json.loads(Path("run/run.json").read_text())["resumed_with"]
+    assert resumed_with.startswith(f"after step 2, {change.partition('=')[0]} was")
+
+
+def test_global_batches_give_one_result_on_any_ranks(train, text, shell):
+    settings = [*text, "data/sampler=global_batches", "model.dropout=0", "trainer.max_epochs=2"]
+    train(*settings, "trainer.accumulate_grad_batches=3", "trainer.max_steps=2", folder="moved")
+    two = [
+        "trainer.devices=2",
+        "trainer.strategy=ddp_fork",
+        "trainer.accumulate_grad_batches=2",
+        "trainer.max_steps=-1",
+    ]
+    assert "planned anew" in shell("batchloom-train", "repeat=moved", "hydra.run.dir=moved", "ckpt_path=last", *two)
+    moved = json.loads(Path("moved/metrics.json").read_text())
+    assert moved == pytest.approx(train(*settings), rel=1e-4)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection
 
 from batchloom._checks import integer, optional_integer
+from batchloom.sources.options import choice
 from batchloom.sources.schema import Schema
 from batchloom.tasks.items import items
 from batchloom.tasks.network import Network
@@ -39,6 +40,8 @@ class ReferenceTask(LightningModule):
         lr, lr_half_life: The learning rate is `lr / (1 + step / lr_half_life)`. It does not depend on the run's length,
             so a finished run can be resumed with more epochs.
         weight_decay: That of AdamW.
+        loss_across: The `across` of `loss_weight`. With "epoch", which the commands choose, a row weighs the same in a
+            small batch as in a large one. With "step", each optimizer step takes the mean of its own rows.
     """
 
     predicts_every_class = False  # whether predict_step also returns the "probabilities" of all classes
@@ -53,6 +56,7 @@ class ReferenceTask(LightningModule):
         lr: float = 0.005,
         lr_half_life: int = 200,
         weight_decay: float = 0.01,
+        loss_across: str = "step",
     ) -> None:
         super().__init__()
         self.schema = schema = schema if isinstance(schema, Schema) else Schema(**schema)
@@ -64,6 +68,7 @@ class ReferenceTask(LightningModule):
             "lr": _number("lr", lr),
             "lr_half_life": integer("lr_half_life", lr_half_life),
             "weight_decay": _number("weight_decay", weight_decay),
+            "loss_across": choice("loss_across", loss_across, ("step", "epoch")),
         }
         if layers is not None and not any(column.ragged for column in schema.inputs):
             raise ValueError("layers mix the items of ragged columns, but the data has none. Leave layers out.")
@@ -86,8 +91,8 @@ class ReferenceTask(LightningModule):
         losses = self._losses(self(batch), self._target(batch))
         self.train_loss.update(losses.detach())
         # Ranks and accumulated steps hold unequal batches, and a plain mean of their means would be biased.
-        by = "tokens" if self.schema.task == "tagging" else "rows"
-        weight = self.trainer.datamodule.loss_weight(batch_idx, by=by)  # type: ignore[attr-defined]
+        by, across = "tokens" if self.schema.task == "tagging" else "rows", self.settings["loss_across"]
+        weight = self.trainer.datamodule.loss_weight(batch_idx, by, across=across)  # type: ignore[attr-defined]
         return losses.sum() * (weight / max(len(losses), 1))
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
