@@ -14,7 +14,7 @@ from batchloom.datamodules.base import KeysBySplit, PlannedDataModule, Transform
 from batchloom.datamodules.splits import Splits
 from batchloom.loaders.base import SamplerLike
 from batchloom.loaders.dataset import DatasetLoader
-from batchloom.loaders.fingerprint import hash_values
+from batchloom.loaders.fingerprint import quick_hash
 from batchloom.loaders.state import check_version
 from batchloom.loaders.tensor import Columns, TensorLoader
 from batchloom.sampling.keys import PerRow, balanced_weights
@@ -246,7 +246,8 @@ class SourceDataModule(TensorDataModule):
             if self._balanced:
                 self.weights = balanced_weights(self.source.classes())
         super().load_state_dict(state_dict)
-        trained_on, now = state_dict.get("training_rows"), self._training_rows()
+        trained_on = state_dict.get("training_rows")
+        now = self._training_rows(trained_on)
         if trained_on and now and trained_on != now and (self.val is not None or self.test is not None):
             warnings.warn(
                 "The training rows are not those of the checkpoint. A changed file is split afresh, so the model may "
@@ -254,5 +255,5 @@ class SourceDataModule(TensorDataModule):
                 stacklevel=2,
             )
 
-    def _training_rows(self) -> str | None:
-        return None if self.train is None else hash_values(self.training_loader().dataset)
+    def _training_rows(self, like: str | None = None) -> str | None:
+        return None if self.train is None else quick_hash(self.training_loader().dataset, like)

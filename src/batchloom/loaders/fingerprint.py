@@ -11,8 +11,9 @@ from torch.utils.data import Subset, TensorDataset
 
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
-from batchloom.columns.arrays import Array, blocks, own_tensor
-from batchloom.columns.column import Column, Dense
+from batchloom.columns.arrays import Array, blocks, own_tensor, row_bytes
+from batchloom.columns.column import Column, Dense, Picked
+from batchloom.columns.gather import row_blocks
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Rows
 from batchloom.loaders.keys import read_rows
@@ -21,6 +22,8 @@ from batchloom.sampling.keys import digest
 _BLOCK_BYTES = 1 << 20
 _BLOCKS = 256  # of a larger column, so many evenly spaced blocks are hashed
 _SAMPLES = 256
+_QUICK_BYTES = 32 << 20  # of all columns together
+_QUICK_MARK = "rows:"
 _LONGEST_TEXT = 120
 
 
@@ -57,6 +60,42 @@ def hash_values(dataset: Any) -> str | None:
     return _hash_text(" ".join(part for leaf in leaves for part in _hashes(leaf))) if leaves else None
 
 
+def quick_hash(dataset: Any, like: str | None = None) -> str | None:
+    """Like `hash_values`, but cheap enough for each checkpoint, and the same however the rows are stored.
+
+    `like` is a stored hash to compare the result with. One from version 1 of the record is of `hash_values`.
+    """
+    if isinstance(dataset, Subset):
+        return quick_hash(dataset.dataset, like)
+    columns = [leaf if isinstance(leaf, Column) else Dense(leaf) for leaf in _columns(dataset).values() if _fixed(leaf)]
+    if not columns or (like is not None and not like.startswith(_QUICK_MARK)):
+        return hash_values(dataset)
+    sizes = list(map(_size, columns))
+    budget = _QUICK_BYTES if sum(sizes) <= _QUICK_BYTES else _QUICK_BYTES // len(columns)
+    hashes = (part for column, size in zip(columns, sizes, strict=True) for part in _row_hashes(column, size, budget))
+    return _QUICK_MARK + _hash_text(" ".join(hashes))
+
+
+def _size(column: Column) -> int:
+    positions = len(column) if column.kind == "dense" else int(column.row_lengths().sum())
+    return positions * row_bytes(column.parts[0])
+
+
+def _row_hashes(column: Column, size: int, budget: int) -> Iterator[str]:
+    """Hash a column of `size` bytes or, to read about `budget`, evenly spaced runs of its rows."""
+    if size > budget:
+        count = max(1, len(column) * budget // size)
+        runs = min(_BLOCKS, count)
+        firsts = np.linspace(0, len(column) - count // runs, runs).astype(np.int64)
+        column = Picked(column, (firsts[:, None] + np.arange(count // runs)).reshape(-1))
+    for values, lengths in row_blocks(column):
+        yield digest(_bytes_of(values), *(() if column.kind == "dense" else (lengths,)))
+
+
+def _fixed(leaf: Any) -> bool:
+    return all(map(_holds_fixed_values, leaf.parts if isinstance(leaf, Column) else [leaf]))
+
+
 def _columns(dataset: Any) -> dict[tree.Path, Any]:
     if isinstance(dataset, Rows | TensorDataset):
         return tree.leaves(dataset.data if isinstance(dataset, Rows) else getattr(dataset, "tensors", ()))
@@ -66,6 +105,8 @@ def _columns(dataset: Any) -> dict[tree.Path, Any]:
 def _hashes(leaf: Any) -> Iterator[str]:
     if isinstance(leaf, Ragged):
         yield from (*_hashes(leaf.offsets), *_hashes(leaf.values))
+    elif isinstance(leaf, Column) and _fixed(leaf):
+        yield from _row_hashes(leaf, _size(leaf), _BLOCKS * _BLOCK_BYTES)
     elif isinstance(leaf, str | bytes | int | float | list | np.generic):
         yield repr(leaf)
     elif _holds_fixed_values(leaf):

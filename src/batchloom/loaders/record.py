@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchloom._options import Options, Structure, differences, structure, take_apart
-from batchloom.loaders.fingerprint import describe_columns, hash_values
+from batchloom.loaders.fingerprint import describe_columns, quick_hash
 from batchloom.sampling.keys import digest
 from batchloom.sampling.plan import Plan
 
@@ -42,7 +42,7 @@ def make_record(loader: "Loader") -> Record:
 
 def with_contents(record: Record, loader: "Loader", plan: Plan) -> Record:
     """Add what only matters in mid-epoch. The values are hashed anew each time, as they may have been edited."""
-    return {**record, "values": hash_values(loader.dataset), "order": order_hash(plan)}
+    return {**record, "values": quick_hash(loader.dataset), "order": order_hash(plan)}
 
 
 def order_hash(plan: Plan) -> str:

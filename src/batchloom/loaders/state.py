@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from batchloom.loaders.fingerprint import hash_values
+from batchloom.loaders.fingerprint import quick_hash
 from batchloom.loaders.record import Change, Record, compare, make_record, order_hash, read_record, with_contents
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.planner import Leg
@@ -41,7 +41,7 @@ def place_of(state: State, loader: "Loader") -> Place:
     if not _in_mid_epoch(state):
         return Place(epoch, sampler.steps(epoch) if state["done"] else 0)
     saved, planner = read_record(state["record"], loader), sampler.planner
-    order, now = saved.pop("order"), make_record(loader) | {"values": hash_values(loader.dataset)}
+    order, now = saved.pop("order"), make_record(loader) | {"values": quick_hash(loader.dataset, saved["values"])}
     resizable = {"world_size", *planner.strategy.sizes, *_following_sizes(saved, now)}
     changes = compare(saved, now)
     if refused := [change for change in changes if change[0] not in resizable]:
