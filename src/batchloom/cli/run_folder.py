@@ -13,6 +13,7 @@ import torch
 import yaml
 
 from batchloom._files import write_json, write_text
+from batchloom.columns.compiled import gather_form
 
 FORMAT = 1
 PACKAGES = ("batchloom", "torch", "lightning", "torchmetrics", "numpy", "hydra-core", "duckdb")
@@ -74,7 +75,8 @@ class RunFolder:
         # A run that continues here has outgrown its earlier result.
         self.metrics.unlink(missing_ok=True)
         write_text(self.config, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
-        write_json(self.record, {"format": FORMAT, "seed": config["seed"], **environment(), **facts})
+        record = {"format": FORMAT, "seed": config["seed"], **environment(), "gather": gather_form(), **facts}
+        write_json(self.record, record)
 
     def add_to_record(self, **facts: Any) -> None:
         write_json(self.record, self.read_record() | facts)
