@@ -45,4 +45,6 @@ def fill_in_order(offsets: np.ndarray, capacity: int) -> list[int]:
     firsts = [0]
     while firsts[-1] < len(offsets) - 1:
         firsts.append(int(offsets.searchsorted(offsets[firsts[-1]] + capacity, "right")) - 1)
+        if firsts[-1] == firsts[-2]:
+            raise ValueError(f"A row has grown to more than {capacity} positions, so it fits in no pack.")
     return firsts

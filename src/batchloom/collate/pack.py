@@ -1,5 +1,6 @@
 """`Pack`: several rows to each line of a batch."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from typing import Self
@@ -13,12 +14,13 @@ from batchloom._spans import fill_in_order, offsets_of, positions
 from batchloom.collate.base import Sizing
 from batchloom.collate.fields import Field
 from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_dtype
-from batchloom.collate.parts import Part, mapped
-from batchloom.collate.sequences import Derived, SequenceCollate, converting, sibling_readers, siblings_of
+from batchloom.collate.parts import Part, Reader, Sibling, mapped
+from batchloom.collate.sequences import Derived, SequenceCollate, converting, siblings_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, host_view, send, upload
 from batchloom.columns.column import Column
-from batchloom.columns.gather import gather_flat, gather_lengths
+from batchloom.columns.gather import gather_arranged, gather_flat, gather_lengths
+from batchloom.columns.packs import Packs, gather_positions, gather_segments
 from batchloom.columns.padding import pad_rows
 from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
@@ -95,12 +97,25 @@ class Pack(SequenceCollate):
 
     def read_column(self, column: Column, path: tree.Path) -> Part:
         where = tree.name(path)
-        length = self._check(column.row_lengths(), where)
+        packs = Packs(self._check(lengths := column.row_lengths(), where))
         fill = fill_value(self.val, self.dtype or column.dtype, where)
-        pack = partial(pack_values, length=length, fill=fill, blank_first=self.blank_first)
-        read_values = converting(partial(gather_flat, column), column, self.dtype, path)
-        read = mapped(pack, read_values, partial(gather_lengths, column))
-        return Part(read, sibling_readers(column, self._derived(length, column.device)))
+        read: Reader
+        if fill.dtype == column.dtype:
+            arrange = packs.place_without_firsts if self.blank_first else packs.place
+            read = partial(gather_arranged, column, arrange=arrange, fill=fill)
+        else:  # only the new dtype may be able to hold the pad value
+            pack = partial(pack_values, length=packs.length, fill=fill, blank_first=self.blank_first)
+            read_values = converting(partial(gather_flat, column), column, self.dtype, path)
+            read = mapped(pack, read_values, partial(gather_lengths, column))
+
+        def sibling(name: str, gather: Callable[..., Iterator[Tensor]]) -> Sibling:
+            read: Reader = partial(gather, column, packs=packs)
+            if column.device.type != "cpu":
+                read = mapped(partial(send, device=column.device), read)
+            return Sibling(name, read, lengths, (gather, packs))
+
+        ids = (self.position_ids, gather_positions), (self.segment_ids, gather_segments)
+        return Part(read, tuple(sibling(name, gather) for name, gather in ids if name is not None))
 
     def _derived(self, length: int, device: torch.device) -> list[Derived]:
         def position_ids(lengths: np.ndarray) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchloom._spans import offsets_of
 from batchloom.columns.arrays import Array
-from batchloom.columns.column import NO_TEXT, Column, Kind, ones
+from batchloom.columns.column import NO_TEXT, Column, Kind, View, ones
 
 
 class Chunks(Column):
@@ -34,24 +34,12 @@ class Chunks(Column):
         return starts, self._offsets[1:].take(rows) - starts
 
 
-class Rebuilt(Column):
+class Rebuilt(View):
     """The same rows as `column`. It pickles as the call `build(*arguments)`, so that files are mapped again."""
 
     def __init__(self, column: Column, build: Callable[..., Column], *arguments: Any) -> None:
-        self.kind, self._column, self._recipe = column.kind, column, (build, arguments)
-
-    def __len__(self) -> int:
-        return len(self._column)
-
-    @property
-    def parts(self) -> Sequence[Array]:
-        return self._column.parts
-
-    def part_bounds(self) -> np.ndarray:
-        return self._column.part_bounds()
-
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._column.locate(rows)
+        super().__init__(column)
+        self._recipe = build, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

@@ -78,6 +78,20 @@ class Column(ABC):
         """Return the position at which each part starts, and where the last one ends."""
         return offsets_of([part.shape[0] for part in self.parts])
 
+    def checked_spans(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like `locate`, but in int64, and checked: the data may have been edited since it was made."""
+        starts, lengths = self.locate(rows)
+        starts = np.ascontiguousarray(starts, np.int64)
+        if self.kind == "dense":  # these have no offsets to edit, and the copy checks each start
+            return starts, lengths
+        lengths, total = np.ascontiguousarray(lengths, np.int64), self.part_bounds()[-1]
+        if starts.min() < 0 or lengths.min() < 0 or (total - starts - lengths).min() < 0:
+            raise ValueError(
+                f"Some rows of {self!r} lie outside its {total} values, so its offsets or values "
+                "were changed after it was made. Make the column anew."
+            )
+        return starts, lengths
+
     def row_lengths(self) -> np.ndarray:
         """Return the length of every row, as a new int64 array."""
         return self.locate(np.arange(len(self)))[1].astype(np.int64)
@@ -112,10 +126,9 @@ class Column(ABC):
         """Return all rows as Python's numbers, lists or strings."""
         if self.kind == "dense" or not len(self):
             return self.dense_array().tolist()
-        copier = Copier(self)
-        starts, lengths = copier.locate(np.arange(len(self)))
+        starts, lengths = self.checked_spans(np.arange(len(self)))
         offsets = offsets_of(lengths)
-        values = copier.lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), zero(self.dtype))
+        values = Copier(self).lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), zero(self.dtype))
         if self.kind == "text":
             return decode(values, lengths)
         return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]
@@ -179,14 +192,14 @@ class Spans(Column):
         return self._starts[rows], self._lengths[rows]
 
 
-class Picked(Column):
-    """The rows of another column that `rows` numbers."""
+class View(Column):
+    """A column over the values of another. It has the same rows, unless a subclass says otherwise."""
 
-    def __init__(self, column: Column, rows: np.ndarray) -> None:
-        self.kind, self._column, self._rows = column.kind, column, rows
+    def __init__(self, column: Column) -> None:
+        self.kind, self._column = column.kind, column
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._column)
 
     @property
     def parts(self) -> Sequence[Array]:
@@ -194,6 +207,20 @@ class Picked(Column):
 
     def part_bounds(self) -> np.ndarray:
         return self._column.part_bounds()
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._column.locate(rows)
+
+
+class Picked(View):
+    """The rows of another column that `rows` numbers."""
+
+    def __init__(self, column: Column, rows: np.ndarray) -> None:
+        super().__init__(column)
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._column.locate(self._rows.take(rows))

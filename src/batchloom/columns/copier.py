@@ -50,20 +50,6 @@ class Copier:
         if self._readahead is not None:
             self._readahead.request(starts, lengths)
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Like the column's `locate`, but in int64, and checked: the data may have been edited since it was made."""
-        starts, lengths = self._column.locate(rows)
-        starts = np.ascontiguousarray(starts, np.int64)
-        if self._column.kind == "dense":  # these have no offsets to edit, and `take` checks each start
-            return starts, lengths
-        lengths = np.ascontiguousarray(lengths, np.int64)
-        if starts.min() < 0 or lengths.min() < 0 or (self._bounds[-1] - starts - lengths).min() < 0:
-            raise ValueError(
-                f"Some rows of {self._column!r} lie outside its {self._bounds[-1]} values, so its offsets or values "
-                "were changed after it was made. Make the column anew."
-            )
-        return starts, lengths
-
     def take(self, starts: np.ndarray) -> Array:
         """Return the positions `starts`."""
         self._prepare(starts, 1)

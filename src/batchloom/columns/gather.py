@@ -96,8 +96,8 @@ def _cut(chunk: Any, bounds: np.ndarray) -> list[Any]:
     return [chunk[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
-def _located(column: Column, copier: Copier, stretch: Selection) -> tuple[np.ndarray, np.ndarray]:
-    return stretch.once(column, partial(copier.locate, stretch.order))
+def _located(column: Column, stretch: Selection) -> tuple[np.ndarray, np.ndarray]:
+    return stretch.once(column, partial(column.checked_spans, stretch.order))
 
 
 def gather_dense(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
@@ -112,7 +112,7 @@ def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Itera
     """See Note [Host gathers]."""
     values, features = column.parts[0], column.features
     for stretch in selection.stretches():
-        starts, size = copier.locate(stretch.order)[0], stretch.largest
+        starts, size = column.checked_spans(stretch.order)[0], stretch.largest
         batch_bytes = max(1, size * copier.position_bytes)
         if len(column.parts) == 1 and isinstance(values, Tensor) and _is_for_torch(values, copier, batch_bytes):
             yield map(partial(values.index_select, 0), _cut(upload(starts, values.device), stretch.bounds))
@@ -140,9 +140,8 @@ def _is_for_torch(values: Tensor, copier: Copier, batch_bytes: int) -> bool:
 
 def gather_lengths(column: Column, selection: Selection) -> Iterator[np.ndarray]:
     """Yield the lengths of each batch's rows, as new arrays."""
-    copier = Copier(column)
     for stretch in selection.stretches():
-        yield from map(np.ndarray.copy, _cut(_located(column, copier, stretch)[1], stretch.bounds))
+        yield from map(np.ndarray.copy, _cut(_located(column, stretch)[1], stretch.bounds))
 
 
 def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
@@ -150,15 +149,23 @@ def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
     return gather_arranged(column, selection, end_to_end, zero(column.dtype))
 
 
+def placements(
+    column: Column, selection: Selection, arrange: Arrangement
+) -> Iterator[tuple[Selection, np.ndarray, Placement]]:
+    """Yield each stretch of batches, where its rows' kept positions start in the column, and where they go."""
+    for stretch in selection.stretches():
+        starts, lengths = _located(column, stretch)
+        placed = stretch.once((column, arrange), partial(arrange, lengths, stretch.bounds))
+        yield stretch, starts if placed.skipped is None else starts + placed.skipped, placed
+
+
 def gather_arranged(column: Column, selection: Selection, arrange: Arrangement, fill: Tensor) -> Iterator[Tensor]:
     """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between. See Note [Host gathers]."""
     copier, features = Copier(column), column.features
 
     def chunks() -> Iterator[Iterable[Tensor]]:
-        for stretch in selection.stretches():
-            starts, lengths = _located(column, copier, stretch)
-            placed = stretch.once((column, arrange), partial(arrange, lengths, stretch.bounds))
-            starts, sizes = starts if placed.skipped is None else starts + placed.skipped, placed.shapes.prod(1)
+        for stretch, starts, placed in placements(column, selection, arrange):
+            sizes = placed.shapes.prod(1)
             shapes = [(*shape, *features) for shape in placed.shapes.tolist()]
             rows, ends = stretch.bounds.tolist(), offsets_of(sizes).tolist()
             costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
@@ -180,7 +187,7 @@ def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
     copier, parts, fill = Copier(column), column.parts, zero(column.dtype)
     for first in range(0, len(column), _STRETCH_ROWS):
-        all_starts, all_lengths = copier.locate(np.arange(first, min(first + _STRETCH_ROWS, len(column))))
+        all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _STRETCH_ROWS, len(column))))
         for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
             starts, lengths = all_starts[start:stop], all_lengths[start:stop]
             offsets = offsets_of(lengths)

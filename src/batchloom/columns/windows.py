@@ -1,20 +1,18 @@
 """`Windows`: stretches of one length, cut from one series or from several."""
 
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from batchloom._checks import integer
 from batchloom._spans import offsets_of
-from batchloom.columns.arrays import Array
-from batchloom.columns.column import Column, as_column
+from batchloom.columns.column import Column, View, as_column
 from batchloom.columns.convert import usable
 from batchloom.columns.ragged import Ragged
 
 
-class Windows(Column):
+class Windows(View):
     """A column whose rows are the windows of `size` steps in `values`. They share its memory.
 
     Collates treat the rows as sequences. By default a batch has the shape `[rows, size, *features]`.
@@ -30,15 +28,13 @@ class Windows(Column):
     ([[1, 2], [2, 3], [7, 8]], [0, 0, 1], [0, 1, 0])
     """
 
-    kind = "ragged"
-
     def __init__(self, values: Tensor | np.ndarray | Column, size: int, *, stride: int = 1) -> None:
         self.size, self.stride = integer("size", size), integer("stride", stride)
         column = as_column(usable(values), "Windows' values")
         if column.kind == "text":
             raise TypeError("Windows' values are strings. Give numbers, such as their token ids.")
         # The steps of a view or of Arrow's chunks do not lie side by side, so such a series is copied once.
-        self._column = column if column.ragged else Ragged(column.dense_array(), [0, len(column)])
+        super().__init__(column if column.ragged else Ragged(column.dense_array(), [0, len(column)]))
         self._origins, lengths = self._column.locate(np.arange(len(self._column)))
         counts = np.maximum(0, (lengths - self.size) // self.stride + 1)
         if not counts.any():
@@ -63,13 +59,6 @@ class Windows(Column):
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
-
-    @property
-    def parts(self) -> Sequence[Array]:
-        return self._column.parts
-
-    def part_bounds(self) -> np.ndarray:
-        return self._column.part_bounds()
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         series = self._firsts[1:-1].searchsorted(rows, "right")
