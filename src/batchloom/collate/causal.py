@@ -19,8 +19,8 @@ from batchloom.collate.pad import Pad
 from batchloom.collate.parts import Part, mapped
 from batchloom.collate.sequences import converting
 from batchloom.columns import tree
-from batchloom.columns.arrays import Array, cast, upload
-from batchloom.columns.column import Column, as_column, as_sequences
+from batchloom.columns.arrays import cast, upload
+from batchloom.columns.column import Column, View, as_column, as_sequences
 from batchloom.columns.gather import gather_flat, gather_lengths
 from batchloom.columns.rows import Rows
 from batchloom.columns.samples import concatenate
@@ -222,20 +222,12 @@ def _check_lengths(ids: np.ndarray, labels: np.ndarray, noun: str) -> None:
         )
 
 
-class _Cut(Column):
+class _Cut(View):
     """A view of a ragged column that keeps the start of each row."""
 
-    kind = "ragged"
-
     def __init__(self, column: Column, max_length: int | None) -> None:
-        self._column, self._max_length = column, max_length
-
-    def __len__(self) -> int:
-        return len(self._column)
-
-    @property
-    def parts(self) -> Sequence[Array]:
-        return self._column.parts
+        super().__init__(column)
+        self._max_length = max_length
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts, lengths = self._column.locate(rows)
