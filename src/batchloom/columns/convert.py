@@ -1,47 +1,19 @@
-"""`as_columns`, and the part of it that every loader applies to its data."""
+"""`as_columns`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from batchloom.columns import tree
-from batchloom.columns.arrays import microseconds, refuse_missing_times
-from batchloom.columns.chunks import is_text, text_column
-from batchloom.columns.column import Column, as_column
+from batchloom.columns.column import as_column
 from batchloom.columns.listed import from_graphs, from_rows, is_graph, lengths_vary
+from batchloom.columns.rows import Data, common_length
 from batchloom.columns.tables import chosen, from_foreign, is_foreign
+from batchloom.columns.usable import usable
 
 
-def usable(data: Any, path: tree.Path = ()) -> Any:
-    """Turn the tables, series, strings and dates in a tree into columns. A tree with none is returned as it is."""
-    if isinstance(data, Tensor | Column):
-        return data
-    if isinstance(data, np.ndarray):
-        return _usable_array(data, tree.name(path))
-    if type(data) is list and is_text(data):
-        return text_column(data, tree.name(path))
-    if type(data) not in (dict, tuple, list) and is_foreign(data):
-        return from_foreign(data, path)
-    children = tree.fields(data)
-    if children is None or (type(data) is list and data and isinstance(data[0], int | float)):
-        return data
-    converted = {key: usable(child, tree.below(path, key)) for key, child in children.items()}
-    return data if all(converted[key] is child for key, child in children.items()) else tree.rebuild(data, converted)
-
-
-def _usable_array(array: np.ndarray, where: str) -> Any:
-    if isinstance(array, np.ma.MaskedArray):
-        return array
-    if array.dtype.kind in "mM" and array.ndim:
-        return microseconds(refuse_missing_times(array, where))
-    if array.ndim == 1 and (array.dtype.kind in "UT" or (array.dtype == object and is_text(array))):
-        return text_column(array.tolist(), where)
-    return array
-
-
-def as_columns(data: Any, names: Sequence[Any] | None = None) -> Any:
+def as_columns(data: Data, names: Sequence[Hashable] | None = None) -> Data:
     """Return the data as a dict of columns. Samples that are tuples give a tuple, and bare values one column.
 
     Args:
@@ -71,7 +43,9 @@ def as_columns(data: Any, names: Sequence[Any] | None = None) -> Any:
     def column(leaf: Any, path: tree.Path) -> Any:
         return from_rows(leaf.rows, tree.name(path), any_varies) if isinstance(leaf, _Listed) else leaf
 
-    return tree.fold(listed, column)
+    columns = tree.fold(listed, column)
+    common_length(columns)
+    return columns
 
 
 class _Listed:

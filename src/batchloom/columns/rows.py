@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from batchloom.columns import tree
 from batchloom.columns.column import Column, as_column
-from batchloom.columns.convert import usable
+from batchloom.columns.usable import usable
 
 # A column; columns with equally many rows, in any containers; or a Hugging Face dataset, Arrow table or frame.
 Data: TypeAlias = Any

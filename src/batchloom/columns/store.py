@@ -15,12 +15,12 @@ from batchloom.columns import tree
 from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks
 from batchloom.columns.chunks import Chunks
 from batchloom.columns.column import Column, as_column
-from batchloom.columns.convert import usable
 from batchloom.columns.drafts import draft_of
 from batchloom.columns.gather import row_blocks
 from batchloom.columns.mapped import map_file
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Data, columns_of, common_length, count_rows
+from batchloom.columns.usable import usable
 
 VERSION = 1
 MANIFEST = "columns.json"

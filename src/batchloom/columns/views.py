@@ -11,8 +11,8 @@ from batchloom._spans import offsets_of
 from batchloom.columns import tree
 from batchloom.columns.chunks import Chunks, Rebuilt
 from batchloom.columns.column import Column, Picked, Spans, as_column, as_sequences, ones, row_numbers
-from batchloom.columns.convert import usable
 from batchloom.columns.rows import Data, common_length
+from batchloom.columns.usable import usable
 
 
 def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:

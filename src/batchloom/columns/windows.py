@@ -8,8 +8,8 @@ from torch import Tensor
 from batchloom._checks import integer
 from batchloom._spans import offsets_of
 from batchloom.columns.column import Column, View, as_column
-from batchloom.columns.convert import usable
 from batchloom.columns.ragged import Ragged
+from batchloom.columns.usable import usable
 
 
 class Windows(View):
