@@ -1,5 +1,8 @@
+import copy
 import json
+import os
 import pickle
+import shutil
 import tracemalloc
 from collections import namedtuple
 
@@ -151,3 +154,85 @@ def test_another_process_gets_the_place_in_the_file_and_not_the_values(tmp_path)
 def test_a_result_computed_from_a_store_pickles_its_own_values(store):
     doubled = load_columns(store)["x"] * 2
     assert pickle.loads(pickle.dumps(doubled)).tolist() == (numbers(4, 2) * 2).tolist()
+
+
+def test_an_empty_piece_is_skipped(tmp_path):
+    save_columns(tmp_path, ({"y": np.arange(rows) if rows else np.array([])} for rows in (0, 2, 0, 1)))
+    assert load_columns(tmp_path)["y"].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "replacement", [None, {"x": numbers(4, 2, seed=1), "tokens": ragged(numbers(6), [3] * 2 + [0] * 2)}]
+)
+def test_a_store_replaced_while_open_is_refused_in_another_process(store, replacement):
+    opened = load_columns(store)
+    expected = list(iter_batches(opened, 2))
+    shutil.rmtree(store)
+    if replacement is not None:
+        save_columns(store, replacement)
+    with pytest.raises(ValueError, match="replaced or removed while it was open"):
+        pickle.loads(pickle.dumps(opened))
+    assert_same(list(iter_batches(opened, 2)), expected)
+
+
+def test_a_deep_copy_stays_mapped(store):
+    opened = load_columns(store)
+    copied = copy.deepcopy(opened)
+    assert np.shares_memory(copied["x"], opened["x"])
+    assert np.shares_memory(copied["tokens"].values, opened["tokens"].values)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_link_leads_to_where_the_store_goes(tmp_path, exists):
+    if exists:
+        (tmp_path / "target").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    save_columns(tmp_path / "link", numbers(3))
+    assert (tmp_path / "link").is_symlink()
+    assert_same_rows(load_columns(tmp_path / "target"), numbers(3))
+
+
+def test_an_empty_folder_is_filled_and_never_renamed_onto(tmp_path):
+    before = tmp_path.stat().st_ino
+    save_columns(tmp_path, numbers(3))
+    assert tmp_path.stat().st_ino == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0.npy", "columns.json"]
+
+
+def test_a_target_that_cannot_be_written_is_refused_before_any_piece_is_made(store):
+    pieces = iter([numbers(3)])
+    for target in (store, store / "0.npy", store / "0.npy" / "below"):
+        with pytest.raises(OSError, match="store"):
+            save_columns(target, pieces)
+    assert len(list(pieces)) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_retry_removes_the_draft_of_a_killed_save(tmp_path, exists):
+    def killed():
+        yield np.ones(3)
+        os._exit(0)
+
+    if exists:
+        (tmp_path / "store").mkdir()
+    if not (child := os.fork()):
+        try:
+            save_columns(tmp_path / "store", killed())
+        finally:
+            os._exit(1)
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.rglob(".*.partial"))) == 1
+    save_columns(tmp_path / "store", numbers(3))
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["0.npy", "columns.json", "store"]
+
+
+def test_a_save_in_progress_is_left_alone(tmp_path):
+    def pieces():
+        yield numbers(3)
+        with pytest.raises(FileExistsError, match="Another save"):
+            save_columns(tmp_path / "store", numbers(5))
+
+    save_columns(tmp_path / "store", pieces())
+    assert_same_rows(load_columns(tmp_path / "store"), numbers(3))

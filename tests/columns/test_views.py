@@ -1,0 +1,161 @@
+"""`take_rows`, `concat_rows` and `Windows` give what a copy of the same rows gives."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from columns.plain import assert_own_tensors, assert_same, numbers, sequences
+from training import STRATEGIES
+
+import batchloom as bl
+
+LENGTHS = [3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 2, 4]
+SAMPLES = [
+    {"input_ids": row, "x": numbers(2, seed=at), "name": f"row {at}"} for at, row in enumerate(sequences(LENGTHS))
+]
+DATA = bl.as_columns(SAMPLES)
+
+
+def thirds():
+    return [bl.as_columns(SAMPLES[start : start + 4]) for start in (0, 4, 8)]
+
+
+# Each view, and the rows that it shows.
+VIEWS = {
+    "numbers": (lambda: bl.take_rows(DATA, [7, 2, 2, -1, 0, 5, 9]), [7, 2, 2, 11, 0, 5, 9]),
+    "booleans": (lambda: bl.take_rows(DATA, torch.tensor(LENGTHS) > 2), [0, 2, 4, 6, 7, 8, 9, 11]),
+    "slice": (lambda: bl.take_rows(DATA, slice(None, 1, -1)), range(11, 1, -1)),
+    "shards": (lambda: bl.concat_rows([*thirds(), bl.take_rows(DATA, [])]), range(12)),
+    "nested": (
+        lambda: bl.concat_rows([bl.take_rows(bl.concat_rows(thirds()), [9, 3, 4, 0]), bl.take_rows(DATA, [6, 1, 2])]),
+        [9, 3, 4, 0, 6, 1, 2],
+    ),
+}
+
+
+@pytest.fixture(params=VIEWS)
+def pair(request):
+    make, rows = VIEWS[request.param]
+    return make(), bl.as_columns([SAMPLES[row] for row in rows])
+
+
+def epoch(data, strategy=STRATEGIES["standard"], **options):
+    return list(bl.TensorLoader(data, strategy, shuffle=True, **options))
+
+
+def test_a_view_works_with_every_strategy_and_collate(pair, gather_form):
+    view, copied = pair
+    for strategy in [*STRATEGIES.values(), bl.GlobalBatches(4, accumulate=2), bl.KeyBuckets(2, key="name")]:
+        assert_same(epoch(view, strategy), epoch(copied, strategy))
+    left = bl.Pad(-1, "int32", 4, side="left", mask="mask")
+    grouped = bl.Group(input_ids=bl.Pad(), x=bl.Pad(round_to=4), name=bl.AsList())
+    for collate in (left, grouped, bl.Flat(), bl.Jagged(), bl.Pack(6), bl.CausalLM(), bl.CausalLM(packed=True)):
+        assert_same(epoch(view, collate=collate), epoch(copied, collate=collate))
+    assert_own_tensors(lambda: epoch(view))
+
+
+def test_a_view_is_saved_pickled_and_moved_as_the_rows_that_it_shows(pair, tmp_path):
+    view, copied = pair
+    bl.save_columns(tmp_path / "store", view)
+    for same in (bl.load_columns(tmp_path / "store"), pickle.loads(pickle.dumps(view))):
+        assert_same(epoch(same), epoch(copied))
+    for moved, batch in zip(epoch(view, device="meta"), epoch(copied), strict=True):
+        assert moved["input_ids"].is_meta and moved["input_ids"].shape == batch["input_ids"].shape
+        assert moved["name"] == batch["name"]
+
+
+@pytest.mark.gpu
+def test_views_and_windows_are_gathered_on_a_gpu(pair):
+    for data in (pair[0], {"input_ids": bl.Windows(torch.arange(30), 4)}):
+        moved = epoch(data, device="cuda")
+        assert moved[0]["input_ids"].is_cuda
+        assert_same(moved, epoch(data))
+
+
+def test_a_view_resumes_however_its_rows_are_stored(pair):
+    view, copied = pair
+    loader, resumed = (bl.TensorLoader(data, bl.LengthBuckets(2), shuffle=True) for data in (view, copied))
+    batches = iter(loader)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert_same(list(resumed), list(batches))
+
+
+def test_other_rows_of_the_same_lengths_do_not_resume():
+    loader, other = (bl.TensorLoader(bl.take_rows(DATA, rows), bl.StandardBatches(1)) for rows in ([1, 0], [3, 8]))
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(ValueError, match="values was"):
+        other.load_state_dict(loader.state_dict())
+
+
+def test_views_copy_no_values():
+    values, dense = torch.arange(6), np.arange(3.0)
+    data = bl.Ragged(values, [0, 1, 3, 6]), dense
+    view = bl.take_rows(bl.concat_rows([data, data]), [4, 2])
+    picked, windows = data[0][[2]], bl.Windows(values, 5)
+    values += 10
+    dense += 10
+    assert [column.tolist() for column in view] == [[[11, 12], [13, 14, 15]], [11, 12]]
+    assert picked[0].tolist() == [13, 14, 15] and windows[1].tolist() == [11, 12, 13, 14, 15]
+
+
+def test_a_part_whose_rows_are_equally_long_joins_a_ragged_one():
+    joined = bl.concat_rows([torch.tensor([[1, 2], [3, 4]]), bl.Ragged.from_sequences([[5]])])
+    assert joined.tolist() == [[1, 2], [3, 4], [5]]
+
+
+def test_gradients_flow_through_views():
+    weights = [torch.ones(2, 3, requires_grad=True) for _ in range(2)]
+    next(bl.iter_batches(bl.take_rows(bl.concat_rows(weights), [3, 0, 3]), 3)).sum().backward()
+    assert [weight.grad[:, 0].tolist() for weight in weights] == [[1, 0], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bl.take_rows(DATA, [12]), "rows has 12, but the data has 12 rows"),
+        (lambda: bl.take_rows(DATA, [-13]), "rows has -13"),
+        (lambda: bl.take_rows(DATA, [True]), "1 booleans"),
+        (lambda: bl.take_rows(DATA, [0.5]), "Give a list of row numbers"),
+        (lambda: bl.concat_rows(DATA), "got one dict"),
+        (lambda: bl.concat_rows([]), "no parts"),
+        (lambda: bl.concat_rows([DATA, {"x": DATA["x"]}]), "same fields"),
+        (lambda: bl.concat_rows([{"x": torch.ones(1)}, {"x": np.ones(1)}]), r"data\['x'\].*float32.*float64.*part 1"),
+        (lambda: bl.concat_rows([torch.ones(1, 2), torch.ones(1, 3)]), r"\[2\].*\[3\]"),
+        (lambda: bl.Windows(torch.ones(3), 4), "longest series has 3"),
+        (lambda: bl.Windows(torch.ones(3), 2, stride=0), "stride"),
+        (lambda: bl.Windows(["a"], 1), "strings"),
+    ],
+)
+def test_bad_views_are_refused(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (4, 1), (4, 3), (2, 5)])
+def test_windows_never_cross_the_end_of_a_series(gather_form, tmp_path, size, stride):
+    series = sequences([9, 4, 13], 2, dtype=torch.float32)
+    column = bl.concat_rows([bl.Ragged.from_sequences(series[:2]), bl.Ragged.from_sequences(series[2:])])
+    for values, each in ((column, series), (series[0], series[:1]), (series[2].numpy(), series[2:])):
+        windows = bl.Windows(values, size, stride=stride)
+        places = [(at, start) for at, steps in enumerate(each) for start in range(0, len(steps) - size + 1, stride)]
+        assert list(zip(windows.series, windows.starts, strict=True)) == places
+        stacked = torch.stack([each[at][start : start + size] for at, start in places])
+        assert_same(epoch(windows), epoch(stacked))
+        assert [batch.shape for batch in epoch(windows, device="meta")] == [batch.shape for batch in epoch(stacked)]
+    bl.save_columns(tmp_path / "store", windows)
+    assert_same(epoch(bl.load_columns(tmp_path / "store")), epoch(stacked))
+
+
+def test_a_series_too_short_for_a_window_is_named():
+    with pytest.warns(UserWarning, match="1 of 3 series.*series 1"):
+        windows = bl.Windows(bl.Ragged.from_sequences([[1, 2], [3], [4, 5]]), 2)
+    assert windows.tolist() == [[1, 2], [4, 5]] and windows.series.tolist() == [0, 2]
+
+
+def test_blocks_of_a_token_stream_feed_a_causal_model():
+    blocks = {"input_ids": bl.Windows(np.arange(9, dtype=np.uint16), 4, stride=4)}
+    (batch,) = bl.TensorLoader(blocks, bl.StandardBatches(2), collate=bl.CausalLM())
+    assert_same(batch["labels"], torch.arange(8).view(2, 4))
