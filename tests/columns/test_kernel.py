@@ -1,0 +1,168 @@
+"""Both forms of the gather against a plain loop, on random data. scripts/check-kernel runs this under sanitizers."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from columns.plain import assert_same, numbers, padded, ragged
+
+import batchloom as bl
+from batchloom.columns import compiled, copier
+
+DTYPES = [torch.uint8, torch.int16, torch.float32, torch.int64, torch.complex128, torch.bfloat16]
+FEATURES = [(), (), (1,), (3,), (2, 5), (0,), (300,)]
+
+
+@pytest.fixture(params=[1, 3], ids=["one_thread", "three_threads"])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(copier, "THREAD_BYTES", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
+
+
+def random_case(seed):
+    """Return rows, a column of them in one part or several, a dense column beside it, and the generator."""
+    rng = np.random.default_rng(seed)
+    dtype, features = DTYPES[seed % len(DTYPES)], FEATURES[rng.integers(len(FEATURES))]
+    count = 1100 if seed == 0 else int(rng.integers(1, 40))  # the first has more rows than a block of the kernel
+    lengths = rng.integers(0, rng.choice([1, 2, 5, 20]), count)
+    rows = list(numbers(int(lengths.sum()), *features, dtype=dtype, seed=seed).split(lengths.tolist()))
+    dense = numbers(count, *features, dtype=dtype, seed=seed + 1)
+    cuts = np.unique([0, count, *rng.integers(0, count, rng.choice([0, 1, 6]))]).tolist()
+    # Each part has memory of its own, so that a sanitizer sees a read past its end.
+    parts = [
+        {"values": ragged(torch.cat(rows[start:stop]), lengths[start:stop]), "dense": dense[start:stop].clone()}
+        for start, stop in pairwise(cuts)
+    ]
+    return rows, dense, parts[0] if len(parts) == 1 else bl.concat_rows(parts), rng
+
+
+def packed(rows, length, val, blank_first=False):
+    lines = [[]]
+    for row in rows:
+        if sum(map(len, lines[-1])) + len(row) > length:
+            lines.append([])
+        lines[-1].append(torch.cat([torch.full_like(row[:1], val), row[1:]]) if blank_first else row)
+    return padded([*map(torch.cat, lines), rows[0].new_zeros(length, *rows[0].shape[1:])], val)[:-1]
+
+
+def batches_of(data, rng, collate):
+    size = 2000 if len(data["dense"]) > 1000 else int(rng.integers(1, 12))
+    loader = bl.TensorLoader(data, bl.StandardBatches(size), shuffle=True, collate=collate)
+    return zip(list(loader.sampler.plan(0)), loader, strict=True)
+
+
+@pytest.mark.usefixtures("gather_form", "threads")
+def test_padded_flat_and_dense_batches_equal_a_plain_loop():
+    for seed in range(42):
+        rows, dense, data, rng = random_case(seed)
+        options = {"val": int(rng.choice([0, 7])), "round_to": int(rng.choice([1, 4]))}
+        options |= {"side": str(rng.choice(["left", "right"])), "max_length": [None, 3][rng.integers(2)]}
+        for chosen, batch in batches_of(data, rng, bl.Pad(**options)):
+            assert_same(batch, {"values": padded([rows[row] for row in chosen], **options), "dense": dense[chosen]})
+        for chosen, batch in batches_of(data, rng, bl.Flat()):
+            assert_same(batch["values"].values, torch.cat([rows[row] for row in chosen]))
+
+
+@pytest.mark.usefixtures("gather_form", "threads")
+def test_packs_and_their_ids_equal_a_plain_loop():
+    for seed in range(24):
+        rows, dense, data, rng = random_case(seed)
+        length, val = max(1, *map(len, rows)) + int(rng.choice([0, 3])), int(rng.choice([0, 7]))
+        blank_first = bool(rng.integers(2))
+        for chosen, batch in batches_of(data, rng, bl.Pack(length, val, blank_first=blank_first)):
+            own = [rows[row] for row in chosen]
+            expected = {
+                "values": packed(own, length, val, blank_first),
+                "dense": dense[chosen],
+                "position_ids": packed([torch.arange(len(row)) for row in own], length, 0),
+                "segment_ids": packed([torch.full([len(row)], at + 1) for at, row in enumerate(own)], length, 0),
+            }
+            assert_same(batch, expected)
+
+
+COLLATES = [bl.Pad(), bl.Flat(), bl.Pack(4), bl.Pack(4, dtype="int32")]
+
+
+@pytest.mark.parametrize("collate", COLLATES, ids=repr)
+@pytest.mark.parametrize(("place", "offset"), [(0, -1), (1, 5), (2, 2**62), (3, 7), (3, -(2**63))])
+def test_offsets_edited_after_construction_are_refused(gather_form, collate, place, offset):
+    column = ragged(torch.arange(6), [2, 2, 2])
+    loader = bl.TensorLoader({"x": column}, bl.StandardBatches(3), collate=collate)
+    column.offsets[place] = offset
+    with pytest.raises(ValueError, match="changed after it was made"):
+        list(loader)
+
+
+@pytest.mark.parametrize("collate", COLLATES[2:], ids=repr)
+def test_a_row_that_has_outgrown_its_pack_is_refused(gather_form, collate):
+    column = ragged(torch.arange(6), [3, 3])
+    loader = bl.TensorLoader({"x": column}, bl.StandardBatches(2), collate=collate)
+    column.offsets[1] = 5
+    with pytest.raises(ValueError, match="fits in no pack"):
+        list(loader)
+
+
+def test_values_that_have_shrunk_are_never_read_past_their_end(gather_form):
+    column, dense = ragged(torch.arange(6), [2, 2, 2]), torch.ones(3, 5)
+    loaders = [bl.TensorLoader(data, bl.StandardBatches(3)) for data in (column, dense)]
+    column.values, dense.data = torch.arange(5), torch.ones(2, 5)
+    for loader in loaders:
+        with pytest.raises((ValueError, IndexError), match=r"outside|out of bounds"):
+            list(loader)
+
+
+def test_values_may_move_to_shared_memory_during_a_pass(gather_form):
+    values = numbers(300 * 1024)
+    batches = bl.iter_batches(ragged(values, [1024] * 300), 10)
+    first = next(batches)
+    values.share_memory_()
+    assert torch.equal(torch.cat([first, *batches]).flatten(), values)
+
+
+@pytest.mark.parametrize("gather_form", ["compiled"], indirect=True)
+def test_the_kernel_copies_or_refuses_whatever_offsets_it_gets(gather_form):
+    rng, kernel, outcomes = np.random.default_rng(0), compiled.kernel, []
+    odd = [-1, -(2**63), 2**63 - 1, 2**61, 2**32, 0, 1, 6, 7, 11, 12, 13]
+    for _ in range(1200):
+        width, count, threads = int(rng.choice([1, 8, 3, 700])), int(rng.integers(1, 5)), int(rng.integers(0, 4))
+        parts = [rng.integers(1, 255, (size, width), np.uint8) for size in [[12], [7, 0, 5]][rng.integers(2)]]
+        values, ends = np.concatenate(parts), np.cumsum(list(map(len, parts))).tolist()
+        spans = np.stack([rng.integers(0, 11, count), rng.integers(0, 3, count), np.arange(count) * 3])
+        spans[rng.integers(3), rng.integers(count)] = rng.choice(odd)
+        source, out = kernel.hold(tuple(parts), width), np.zeros((12, width), np.uint8)
+
+        expected, written, valid = np.full_like(out, 255), 0, True
+        for start, length, target in spans.T.tolist():
+            inside = length == 0 or any(low <= start < start + length <= high for low, high in pairwise([0, *ends]))
+            if valid := valid and inside and written <= target <= len(out) - length:
+                expected[target : (written := target + length)] = values[start : start + length]
+        outcomes.append(valid)
+        if valid:
+            kernel.lay_out(source, out, *spans, b"\xff", threads)
+            assert np.array_equal(out, expected)
+        else:
+            with pytest.raises(ValueError, match="outside"):
+                kernel.lay_out(source, out, *spans, b"\xff", threads)
+
+        starts, out = spans[0], np.zeros((count, width), np.uint8)
+        if starts.min() >= 0 and starts.max() < 12:
+            kernel.take(source, out, starts, threads)
+            assert np.array_equal(out, values[starts])
+        else:
+            with pytest.raises(ValueError, match="outside"):
+                kernel.take(source, out, starts, threads)
+    assert 200 < sum(outcomes) < 1000
+
+
+@pytest.mark.gpu
+def test_the_portable_form_on_a_gpu_equals_the_host():
+    for seed in range(18):
+        rows, _, data, _ = random_case(seed)
+        for collate in (bl.Pad(7, side="left", mask="mask"), bl.Pack(max(1, *map(len, rows)), blank_first=True)):
+            host, device = (
+                list(bl.TensorLoader(data, bl.StandardBatches(7), shuffle=True, collate=collate, device=device))
+                for device in (None, "cuda")
+            )
+            assert all(field.is_cuda for field in device[0].values())
+            assert_same(device, host)
