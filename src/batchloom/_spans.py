@@ -29,7 +29,7 @@ def positions(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     return found
 
 
-def round_up(length: Any, multiple: int | None) -> Any:
+def round_up(length: Any, multiple: int | np.ndarray | None) -> Any:
     """Round an integer, or an array of them, up to a multiple."""
     return length if multiple is None else -(-length // multiple) * multiple
 

@@ -43,7 +43,7 @@ def test_no_batch_of_length_buckets_crosses_an_edge():
         ([99, 100] * 250, 6, "standard"),
         ([0] * 500, 6, "standard"),
         (lengths(5000), 6, "length_buckets"),
-        (lengths(5000) / 10, 3, "length_buckets"),
+        (lengths(5000) / 10, 4, "length_buckets"),
     ],
 )
 def test_the_simplest_strategy_that_wastes_little_is_recommended(keys, names, recommended):

@@ -134,7 +134,7 @@ def test_a_batch_with_all_its_packs_can_come_first():
 
 
 @pytest.mark.parametrize("strategy", [StandardBatches, KeyBuckets, LengthBuckets, TokenBudget, Packing])
-@pytest.mark.parametrize("size", [0, 2.0, True, None, 2**70])
+@pytest.mark.parametrize("size", [0, "2", True, None, 2**70])
 def test_a_bad_size_is_refused(strategy, size):
     with pytest.raises((ValueError, TypeError), match=f"must be.*{size}"):
         strategy(size)
@@ -145,6 +145,9 @@ def test_a_bad_size_is_refused(strategy, size):
     [
         (StandardBatches, "drop_last", "no"),
         (KeyBuckets, "key", 1.5),
+        (LengthBuckets, "num_buckets", 2.0),
+        (TokenBudget, "quadratic", 0),
+        (TokenBudget, "quadratic", float("inf")),
         (LengthBuckets, "num_buckets", 0),
         (TokenBudget, "round_to", 0),
         (TokenBudget, "batch_size", -1),

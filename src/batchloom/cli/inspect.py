@@ -87,7 +87,7 @@ def _keys(loader: Loader, schema: Schema) -> np.ndarray | None:
     strategy = loader.sampler.planner.strategy
     if strategy.matches_keys:
         return loader.keys() if strategy.key in (None, *ragged) else loader.keys().astype(str)
-    return loader.fitting.truncated(loader.keys()) if ragged else loader.sampler.planner.keys
+    return loader.lengths() if ragged else loader.sampler.planner.keys
 
 
 def _collate(data: Config) -> str | None:

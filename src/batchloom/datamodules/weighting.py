@@ -8,6 +8,7 @@ from batchloom.loaders.base import Loader
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import as_amounts
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.strategy import row_totals
 
 
 class LossWeights:
@@ -18,7 +19,7 @@ class LossWeights:
         if not isinstance(by, str):
             self._amounts = as_amounts(by, len(loader.dataset), "by")
         elif by == "tokens":
-            self._amounts = as_amounts(loader.fitting.truncated(loader.keys()), len(loader.dataset), "The keys")
+            self._amounts = as_amounts(row_totals(loader.lengths()), len(loader.dataset), "The keys")
         elif by == "labels":
             self._amounts = loader.fitting.collate.count_labels(loader.dataset)
         elif by != "rows":

@@ -11,7 +11,7 @@ import numpy as np
 from batchloom._checks import OptionError, flag
 from batchloom.collate.group import CollateLike
 from batchloom.loaders.fitting import Fitting
-from batchloom.loaders.keys import find_keys, key_under
+from batchloom.loaders.keys import RowKeys, find_keys, key_under
 from batchloom.loaders.state import place_of, state_at
 from batchloom.loaders.transfer import can_pin
 from batchloom.loaders.transform import Transform, checked_transform
@@ -49,18 +49,21 @@ class Loader(ABC):
         strategy = as_strategy(given, weighted=planning["weights"] is not None)
         self.fitting = Fitting(dataset, strategy, collate, self._keys_for(strategy, keys))
         self.sampler = PlanSampler(self.fitting.strategy, self.fitting.planned_keys(), **planning)
+        self.fitting.warn_of_overrun(self.sampler.planner)
         if given is not strategy:
             self.sampler.strategy = given
         # Lightning looks here to see whether rows are shuffled, and its DeepSpeed strategy for a size to log.
         self.batch_sampler: Any = SimpleNamespace(batch_size=strategy.batch_size or 1)
         self.pins = flag("pin_memory", pin_memory) and can_pin()
 
-    def _keys_for(self, strategy: Strategy, given: PerRow | None) -> np.ndarray | None:
+    def _keys_for(self, strategy: Strategy, given: PerRow | RowKeys | None) -> RowKeys | None:
+        if isinstance(given, RowKeys):
+            return given
         if given is not None:
-            keys = as_keys(given)
+            keys = as_keys(given, as_lengths=not strategy.matches_keys)
             if len(keys) != len(self.dataset):
                 raise ValueError(f"keys has {len(keys)} entries for {len(self.dataset)} rows. Give one per row.")
-            return keys
+            return RowKeys(keys, ready_made=True)
         found = self.look_for_keys(strategy)
         if found is None and strategy.needs_keys:
             raise OptionError(
@@ -68,7 +71,7 @@ class Loader(ABC):
                 "field. Name a field or give a function with key=, pass keys=, or use StandardBatches.",
                 "sampler",
             )
-        return found
+        return None if found is None else RowKeys(as_keys(found, as_lengths=not strategy.matches_keys), False)
 
     def key_for(self, key: Key | None) -> Key | None:
         """Return a strategy's key as the collate would have it measured."""
@@ -86,9 +89,9 @@ class Loader(ABC):
     def outline(self, data: Any, keys_given: bool) -> Any:
         """Return something quick to find that changes if `data` is edited in a way that outdates a loader of it."""
 
-    def keys_to_reuse(self, verify: bool) -> np.ndarray | None:
+    def keys_to_reuse(self, verify: bool) -> RowKeys | None:
         """Return the keys for another loader of data with the same outline. With `verify`, only if they still hold."""
-        return None if verify else self.fitting.keys
+        return None if verify else self.fitting.row_keys
 
     def release(self) -> None:  # noqa: B027
         """Let go of what is kept between passes."""
@@ -118,14 +121,19 @@ class Loader(ABC):
 
     def keys(self) -> np.ndarray:
         """Return each row's key. A dataset whose strategy needed none is scanned now."""
-        return self._found_keys.copy()
+        return self._found_keys.values.copy()
+
+    def lengths(self) -> np.ndarray:
+        """Return the keys, cut where the collate cuts their rows."""
+        return self.fitting.truncated(self._found_keys)
 
     @cached_property
-    def _found_keys(self) -> np.ndarray:
-        keys = find_keys(self.dataset, self.key_for(None)) if self.fitting.keys is None else self.fitting.keys
-        if keys is None:
+    def _found_keys(self) -> RowKeys:
+        if self.fitting.row_keys is not None:
+            return self.fitting.row_keys
+        if (keys := find_keys(self.dataset, self.key_for(None))) is None:
             raise ValueError("The rows have no key: the data has no ragged column or sequence field. Pass keys=.")
-        return keys
+        return RowKeys(keys, ready_made=False)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's place and a record of its plan, as a few plain values that are the same on all ranks."""

@@ -10,12 +10,12 @@ from batchloom.collate.group import CollateLike
 from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.fetcher import Fetcher
 from batchloom.loaders.fingerprint import hash_values
-from batchloom.loaders.keys import find_keys, probed_keys, probed_rows
+from batchloom.loaders.keys import RowKeys, find_keys, probed_keys, probed_rows
 from batchloom.loaders.transfer import pin
 from batchloom.loaders.transform import Transform
 from batchloom.loaders.workers import Workers
 from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import PerRow, dataset_length
+from batchloom.sampling.keys import PerRow, as_keys, dataset_length
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.strategy import Strategy
 
@@ -113,12 +113,13 @@ class DatasetLoader(Loader):
     def outline(self, data: Any, keys_given: bool) -> Any:
         return (hash(tuple(map(id, data))), hash_values(data)) if self._in_memory else len(data)
 
-    def keys_to_reuse(self, verify: bool) -> np.ndarray | None:
-        keys = self.fitting.keys
+    def keys_to_reuse(self, verify: bool) -> RowKeys | None:
+        keys = self.fitting.row_keys
         if keys is None or not verify:
             return keys
         probed = None if self._in_memory else probed_keys(self.dataset, self.key_for(self.fitting.strategy.key))
-        return keys if probed is not None and np.array_equal(probed, keys[probed_rows(self.dataset)]) else None
+        kept = as_keys(keys.values[probed_rows(self.dataset)])
+        return keys if probed is not None and np.array_equal(probed, kept) else None
 
     def batches(self, plan: Plan, place: Place) -> Iterable[Any]:
         tasks = zip(self.seeds(place), plan, strict=True)

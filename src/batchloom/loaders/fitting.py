@@ -1,45 +1,54 @@
 """What a strategy and a collate must know of each other, and of the data."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from batchloom.collate.base import Collate, Sizing
-from batchloom.collate.fields import Field
 from batchloom.collate.group import CollateLike, Group, as_collate
 from batchloom.collate.pack import Pack
 from batchloom.collate.pad import Pad
 from batchloom.columns import tree
 from batchloom.columns.rows import Rows, ragged_columns
-from batchloom.loaders.keys import probed_rows, read_rows
-from batchloom.sampling.strategy import Strategy
+from batchloom.loaders.keys import RowKeys, read_rows
+from batchloom.loaders.measures import Measure, Probe
+from batchloom.loaders.overrun import warn_of_overrun
+from batchloom.sampling.planner import Planner
+from batchloom.sampling.strategy import Multiple, Strategy
 
 
 class Fitting:
     """A strategy and a collate, fitted to each other. It reads a few rows, and only if an option calls for that."""
 
-    def __init__(self, dataset: Any, strategy: Strategy, collate: CollateLike | None, keys: np.ndarray | None) -> None:
-        self._dataset, self.keys, self.strategy = dataset, keys, strategy
+    def __init__(self, dataset: Any, strategy: Strategy, collate: CollateLike | None, keys: RowKeys | None) -> None:
+        self._dataset, self.row_keys, self.strategy = dataset, keys, strategy
+        self.keys = None if keys is None else keys.values
         default = Pad() if strategy.pack_length is None else Pack()
         self.collate = (default if collate is None else as_collate(collate)).with_pack_length(strategy.pack_length)
+        self._probe = Probe(dataset, self.collate, self.keys)
+        self._measures = [] if keys is None else self._measures_of(keys)
         if strategy.pack_length is not None:
             self._refuse_padded_packs()
-        if strategy.budgets_keys:
-            multiples = [sizing.round_to for sizing in self._key_sizings("round_to", keys) if sizing.round_to]
-            self.strategy = strategy.for_collate(self._pads_keys(), math.lcm(*multiples) if multiples else None)
+        self.strategy = strategy.for_collate(not strategy.budgets_keys or self._pads_keys(), self._multiple())
 
     def planned_keys(self) -> np.ndarray | int:
         """Return the keys to plan by or, without any, the row count."""
-        if self.keys is None:
+        if self.row_keys is None:
             return len(self._dataset)
-        return self.keys if self.strategy.matches_keys else self.truncated(self.keys)
+        return self.row_keys.values if self.strategy.matches_keys else self.truncated(self.row_keys)
 
-    def truncated(self, keys: np.ndarray) -> np.ndarray:
+    def truncated(self, keys: RowKeys) -> np.ndarray:
         """Return the keys as long as the collate leaves their rows."""
-        limits = [sizing.max_length for sizing in self._key_sizings("max_length", keys)]
-        return np.minimum(keys, limits[0]) if len(limits) == 1 and limits[0] and keys.dtype != object else keys
+        limits = [self._max_length(measure) for measure in self._measures_of(keys)]
+        if not any(limits):
+            return keys.values
+        return np.minimum(keys.values, np.array([limit or keys.values.max() for limit in limits]))
+
+    def warn_of_overrun(self, planner: Planner) -> None:
+        """Warn where the default key leaves out a field or axis that breaks the strategy's budget."""
+        if self.strategy.budget is not None and self._measures and self._measures[0].is_default:
+            warn_of_overrun(self._probe, self._measures[0], lambda: planner.plan(0), self.strategy.budget)
 
     def sample_collate(self) -> Collate:
         """Return the collate, told which fields are sequences: the rows of one batch may all be equally long."""
@@ -51,53 +60,64 @@ class Fitting:
         if isinstance(self._dataset, Rows):
             sequences = frozenset(ragged_columns(self._dataset.data))
         else:
-            sequences = frozenset(path for path, field in self._probe[1].items() if field.varies)
+            sequences = frozenset(path for path, field in self._probe.fields.items() if field.varies)
         return collate.with_sequences(sequences)
+
+    def _measures_of(self, keys: RowKeys) -> list[Measure]:
+        if keys.values.dtype == object:
+            return []
+        key, count = self.strategy.key, keys.values[0].size
+        if not (isinstance(key, tuple) and len(key) == count):
+            return [Measure(self._probe, keys, place, key if count == 1 else None) for place in range(count)]
+        return [Measure(self._probe, keys, place, each) for place, each in enumerate(key)]
+
+    @property
+    def _whole(self) -> bool:
+        """Whether one collate treats all fields."""
+        return self.collate.parts() == [self.collate]
 
     def _pads_keys(self) -> bool:
         """Whether the field that the keys measure comes out padded. Of a user's collate, that is assumed."""
         parts = self.collate.parts()
-        if self.keys is not None and any(part.sizing.padded is False for part in parts) and len(parts) > 1:
-            parts = self.collate.parts(self._key_field(self.keys))
+        if self._measures and any(part.sizing.padded is False for part in parts) and len(parts) > 1:
+            parts = self.collate.parts(next(iter(self._measures[0].paths), None))
         return any(part.sizing.padded is not False for part in parts)
 
-    def _key_sizings(self, option: str, keys: np.ndarray | None) -> list[Sizing]:
-        """Return how the field that the keys measure is padded, if any part of the collate has set this option."""
-        parts = self.collate.parts()
-        if keys is None or not any(getattr(part.sizing, option) for part in parts):
+    def _sizings(self, measure: Measure) -> list[Sizing]:
+        """Return how the fields come out whose lengths the keys seem to be."""
+        if measure.names_a_value and not self.strategy.budgets_keys:
             return []
-        path = self._key_field(keys)
-        if path is not None and len(self._probe[1][path].axes) > 1:  # the keys are areas, and the options are of sides
-            return []
-        # A budget's keys are lengths, even where the probe finds no field to match, as after a random crop. In a
-        # Group they may then be any field's: to count all its rounding is safe, but to count its truncation is not.
-        applies = parts == [self.collate] or option == "round_to"
-        if path is None and not (self.strategy.budgets_keys and applies):
-            return []
-        return [part.sizing for part in self.collate.parts(path) if part.sizing.padded or getattr(part.sizing, option)]
+        # With several axes the keys are areas, and the options are of sides.
+        return [self._probe.sizing(path) for path in measure.paths if len(self._probe.fields[path].axes) == 1]
 
-    def _key_field(self, keys: np.ndarray) -> tree.Path | None:
-        """Return the field whose lengths the keys are, be they named, computed or ready-made."""
-        rows, fields = self._probe
-        wanted, named = tuple(keys[rows].tolist()), (self.strategy.key,)
-        if named in fields:
-            return named if fields[named].is_array else None
-        matches = [path for path, field in fields.items() if field.is_array and field.lengths == wanted]
-        return next(iter(matches), None)
+    def _max_length(self, measure: Measure) -> int | None:
+        """Return where the keys are cut. A wrong guess would break a budget, so this takes no guess."""
+        if not any(part.sizing.max_length for part in self.collate.parts()):
+            return None
+        if measure.is_default and not measure.paths:  # the first sequence, cropped at random
+            return self.collate.sizing.max_length if self._whole and self.strategy.budgets_keys else None
+        limits = [sizing.max_length or 0 for sizing in self._sizings(measure)]
+        return max(limits) if limits and all(limits) and measure.holds_above(max(limits)) else None
 
-    @cached_property
-    def _probe(self) -> tuple[list[int], dict[tree.Path, Field]]:
-        rows = set(probed_rows(self._dataset))
-        if self.keys is not None and self.keys.dtype != object:
-            rows |= {int(self.keys.argmin()), int(self.keys.argmax())}
-        return sorted(rows), self.collate.split(read_rows(self._dataset, sorted(rows)))
+    def _multiple(self) -> Multiple:
+        if not any(part.sizing.round_to for part in self.collate.parts()):
+            return None
+        multiples = [self._multiple_of(measure) for measure in self._measures]
+        return np.array([each or 1 for each in multiples]) if len(multiples) > 1 else next(iter(multiples), None)
+
+    def _multiple_of(self, measure: Measure) -> int | None:
+        sizings = self._sizings(measure)[:1]
+        # Upper bounds hold a budget only if they are rounded like the lengths that they stand for.
+        if not measure.paths and self.strategy.budgets_keys and (measure.is_default or measure.bounds_all_sequences()):
+            sizings = [part.sizing for part in self.collate.parts()]
+        multiples = [sizing.round_to for sizing in sizings if sizing.round_to]
+        return math.lcm(*multiples) if multiples else None
 
     def _refuse_padded_packs(self) -> None:
-        whole = self.collate.parts() == [self.collate]
-        if self.keys is None or (whole and not self.collate.sizing.padded):
+        if not self._measures or (self._whole and not self.collate.sizing.padded):
             return
-        path = self._key_field(self.keys)
-        if whole or (path and any(part.sizing.padded for part in self.collate.parts(path))):
+        path = next(iter(self._measures[0].paths), None)
+        if self._whole or (path and any(part.sizing.padded for part in self.collate.parts(path))):
             raise ValueError(
                 f"Packing fills packs, but the collate would pad each row of {tree.name(path or ())} on its own. "
                 "Collate it with Pack or Flat, or choose a strategy for padding, such as TokenBudget."

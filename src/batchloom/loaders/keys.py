@@ -1,6 +1,7 @@
 """Finding each row's key, in columns or in a dataset."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
@@ -19,9 +20,21 @@ from batchloom.sampling.randomness import Seeded
 _PROBED_ROWS = 64
 
 
+@dataclass(eq=False)
+class RowKeys:
+    """The keys of a data set. Another loader of it takes them over, with what was found out about them."""
+
+    values: np.ndarray
+    ready_made: bool
+    checked: dict[Any, bool] = field(default_factory=dict)  # whether they are a field's lengths
+
+
 def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
     """Return each row's key, or None if `key` is None and the data has no default. Columns need no scan."""
-    if isinstance(dataset, Rows) and not callable(key):
+    if isinstance(dataset, Rows) and isinstance(key, tuple):
+        columns: list[Any] = [find_keys(dataset, each) for each in key]
+        return np.column_stack(columns)
+    if isinstance(dataset, Rows) and not (callable(key) or isinstance(key, tuple)):
         return _column_keys(dataset, key)
     function = _function_for(dataset, key)
     return None if function is None else scan(dataset, function)
@@ -37,6 +50,9 @@ def key_under(collate: CollateLike | None, dataset: Any, key: Key | None) -> Key
     """Return the key that measures a field, by default the first sequence, along the axes that the collate names."""
     if not isinstance(collate, Collate) or not named_axes(collate) or callable(key):
         return key
+    if isinstance(key, tuple):
+        keys: Any = tuple(key_under(collate, dataset, each) for each in key)
+        return keys
     fields = collate.split(read_rows(dataset, [0]))
     ragged = ragged_columns(dataset.data) if isinstance(dataset, Rows) else {}
     paths = (ragged or fields) if key is None else [(key,)]
@@ -45,7 +61,7 @@ def key_under(collate: CollateLike | None, dataset: Any, key: Key | None) -> Key
         return key
     if fields[path].axes == (0,) and len(path) == 1:  # by name, columns need no scan
         return path[0]
-    if fields[path].axes == (0,) and path == next(iter(ragged), None):
+    if key is None and fields[path].axes == (0,) and path == next(iter(ragged), None):
         return None
     return partial(_positions, collate, path)
 
@@ -88,7 +104,7 @@ def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:
 
 
 def _default_key(sample: Any) -> Callable[[Any], Any] | None:
-    path = next((path for path, field in split_fields([sample]).items() if field.rank), None)
+    path = next((path for path, each in split_fields([sample]).items() if each.rank), None)
     if path is not None:
         return lambda sample: len(reduce(lambda node, name: (tree.fields(node) or {})[name], path, sample))
     return key_function("num_nodes") if hasattr(sample, "num_nodes") else None

@@ -165,7 +165,8 @@ class TensorLoader(Loader):
         ]
         if [column[:2] for column in columns] != [(path, id(leaf)) for path, leaf in self._leaves.items()]:
             return None
-        if callable(key := self.key_for(self.fitting.strategy.key)):
+        key = self.key_for(self.fitting.strategy.key)
+        if any(map(callable, key if isinstance(key, tuple) else [key])):
             return columns, hash_values(self.dataset)
         keys = None if keys_given else find_keys(self.dataset, key)
         return columns, None if keys is None else digest(keys)

@@ -14,7 +14,7 @@ from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
 from batchloom.sampling.report import PlanReport
 from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
-from batchloom.sampling.strategy import Strategy
+from batchloom.sampling.strategy import Strategy, row_totals
 
 # Shares of the work, or of the batches, that are too small to act on.
 _WASTE_MARGIN = 0.15
@@ -104,11 +104,12 @@ def compare_strategies(
             plan = Plan(plan.order, plan.bounds[:: strategy.accumulate * world_size])
         if classes is not None and (skew := _label_skew(plan, classes)):
             skews[name] = f"{name} skews the labels: {skew}."
-        if name == "length_buckets" and lengths is not None:
+        if name == "length_buckets" and lengths is not None and lengths.ndim == 1:
             buckets = strategy.prepare(lengths, standard.job)
             edges = tuple(buckets.widest(lengths).tolist()) if isinstance(buckets, Buckets) else ()
     sound = {name: report for name, report in reports.items() if name not in skews or name == "standard"}
-    return Comparison(chosen, reports, _recommend(sound, chosen), tuple(skews.values()), lengths, edges, world_size)
+    totals = None if lengths is None else row_totals(lengths)
+    return Comparison(chosen, reports, _recommend(sound, chosen), tuple(skews.values()), totals, edges, world_size)
 
 
 def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int, ranks: int) -> dict[str, Strategy]:
@@ -117,11 +118,13 @@ def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int,
     if lengths is None:
         return usual if keys is None else usual | {"key_buckets": KeyBuckets(batch_size)}
     usual["length_buckets"] = LengthBuckets(batch_size)
+    longest = max(math.ceil(row_totals(lengths).max()), 1)
+    tokens = max(math.ceil(batch_size * row_totals(lengths).mean()), longest)
+    usual["token_budget"] = TokenBudget(tokens)
+    if lengths.ndim > 1:
+        return usual
     if lengths.dtype.kind != "f":
-        longest = max(int(lengths.max()), 1)
-        tokens = max(math.ceil(batch_size * lengths.mean()), longest)
         pack_length = 1 << (longest - 1).bit_length()
-        usual["token_budget"] = TokenBudget(tokens)
         usual["key_buckets"] = KeyBuckets(batch_size)
         usual["packing"] = Packing(pack_length, batch_size=max(round(tokens / pack_length), 1))
     step_rows, accumulate = batch_size * ranks, -(-_PARTS // ranks)

@@ -27,7 +27,7 @@ def choose_edges(
     before = offsets_of(counts)
     if num_buckets is not None and num_buckets > _CANDIDATES // 2:
         return _spread(widths, before, num_buckets)
-    edges = np.arange(len(widths)) if len(widths) <= _CANDIDATES else _spread(widths, before, _CANDIDATES)
+    edges = candidate_edges(widths, before)
     # Cell [j, i] is the bucket that ends at edge j and begins after edge i - 1.
     rows = before[edges + 1, None] - np.append(0, before[edges[:-1] + 1])
     charged = rows.astype(np.float64)
@@ -45,6 +45,11 @@ def choose_edges(
         chosen.append(edges[end - 1])
         end = choices.pop()[end - 1]
     return np.array(chosen[::-1])
+
+
+def candidate_edges(widths: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Return the places among the distinct `widths` that are worth trying. `before` counts the rows below each."""
+    return np.arange(len(widths)) if len(widths) <= _CANDIDATES else _spread(widths, before, _CANDIDATES)
 
 
 def _spread(widths: np.ndarray, before: np.ndarray, count: int) -> np.ndarray:

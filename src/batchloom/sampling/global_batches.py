@@ -12,7 +12,7 @@ from batchloom.sampling.keys import Key, check_key
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.strategies import checked_lengths, optional_size, size
-from batchloom.sampling.strategy import Grouping, Job, Rng, Strategy
+from batchloom.sampling.strategy import Grouping, Job, Multiple, Rng, Strategy
 
 _BISECTIONS = 16  # which bring the largest cost of a step to within 0.002% of the least possible
 
@@ -41,7 +41,6 @@ class GlobalBatches(Strategy):
     sizes = ("step_rows", "accumulate")
 
     _padded = True
-    _round_to: int | None = None
     _training_batch: tuple[float, float] | None = None  # the mean rows and real tokens
 
     def __init__(
@@ -49,11 +48,11 @@ class GlobalBatches(Strategy):
     ) -> None:
         self.step_rows = size("step_rows", step_rows)
         self.accumulate = optional_size("accumulate", accumulate)
-        self.key = check_key(key)
+        self.key = check_key(key, several=False)
         self.drop_last = flag("drop_last", drop_last)
 
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
-        lengths = round_up(checked_lengths(self, keys, whole=False), self._round_to)
+        lengths = round_up(checked_lengths(self, keys), self._round_to)
         parts = job.world_size * (self.accumulate or 1)
         steps = len(keys) // self.step_rows if self.drop_last else -(-len(keys) // self.step_rows)
         if not job.training:
@@ -75,7 +74,9 @@ class GlobalBatches(Strategy):
             return np.add.reduceat(lengths[plan.order], plan.bounds[:-1])
         return plan.sizes * round_up(plan.maxima(lengths), self._round_to)
 
-    def for_collate(self, padded: bool, round_to: int | None) -> Self:
+    positions = costs
+
+    def for_collate(self, padded: bool, round_to: Multiple) -> Self:
         return self.replace(_padded=padded, _round_to=round_to)
 
     def for_trainer(self, accumulate: int) -> Self:

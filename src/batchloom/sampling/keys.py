@@ -10,13 +10,21 @@ from torch.utils.data import IterableDataset
 
 from batchloom.sampling.randomness import Seeded
 
-Key = Callable[[Any], Any] | str | int
+OneKey = Callable[[Any], Any] | str | int
+Key = OneKey | tuple[OneKey, ...]
 PerRow = Sequence[Any] | np.ndarray | Tensor  # one value for each row
 
 _SCAN_BLOCK = 64
 
 
-def check_key(key: Any) -> Key | None:
+def check_key(key: Any, *, several: bool = True) -> Key | None:
+    if isinstance(key, Sequence) and not isinstance(key, str | bytes):  # a config gives a list
+        if not len(key) or any(each is None for each in key):
+            raise ValueError(f"key is {key!r:.40}. Give one or more fields, such as ('source', 'target').")
+        if not several and len(key) > 1:
+            raise TypeError(f"key is {key!r:.40}, but this strategy takes one length. Give one, or use TokenBudget.")
+        keys: Any = tuple(check_key(each, several=False) for each in key)
+        return keys if len(keys) > 1 else keys[0]
     if isinstance(key, bool) or not (key is None or callable(key) or isinstance(key, str | int)):
         raise TypeError(f"key is {key!r:.40}. Give a function of a sample, or a field's name or position.")
     return key
@@ -49,6 +57,9 @@ def length_or_value(value: Any) -> Any:
 
 
 def key_function(key: Key) -> Callable[[Any], Any]:
+    if isinstance(key, tuple):
+        functions = [key_function(each) for each in key]
+        return lambda sample: [function(sample) for function in functions]
     return key if callable(key) else lambda sample: length_or_value(field_of(sample, key))
 
 
@@ -114,16 +125,18 @@ def keys_of_rows(dataset: Any, function: Callable[[Any], Any], rows: list[int]) 
     return keys
 
 
-def scan(dataset: Any, function: Callable[[Any], Any]) -> np.ndarray:
-    """Read a dataset once, and return each row's key. A scan that takes a while shows its progress."""
+def scan(dataset: Any, function: Callable[[Any], Any], rows: np.ndarray | None = None) -> np.ndarray:
+    """Read a dataset, or some of its rows, and return their keys. A scan that takes a while shows its progress."""
     from tqdm.auto import tqdm
 
+    chosen = range(len(dataset)) if rows is None else rows.tolist()
+
     def found() -> Iterator[Any]:
-        with tqdm(total=len(dataset), desc="Reading keys", unit="row", delay=0.5) as progress:
-            for start in range(0, len(dataset), _SCAN_BLOCK):
-                rows = list(range(start, min(start + _SCAN_BLOCK, len(dataset))))
-                yield from keys_of_rows(dataset, function, rows)
-                progress.update(len(rows))
+        with tqdm(total=len(chosen), desc="Reading keys", unit="row", delay=0.5) as progress:
+            for start in range(0, len(chosen), _SCAN_BLOCK):
+                block = list(chosen[start : start + _SCAN_BLOCK])
+                yield from keys_of_rows(dataset, function, block)
+                progress.update(len(block))
 
     # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
     return as_keys(Seeded()(0, list, found()))
@@ -136,27 +149,34 @@ def _plain(key: Any) -> Any:
     return tuple(map(_plain, key)) if isinstance(key, tuple | list) else key
 
 
-def _as_array(values: Any) -> np.ndarray | None:
+def _as_array(values: Any, most_axes: int = 1) -> np.ndarray | None:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.double() if values.is_floating_point() else values
     try:
         array = np.asarray(values)
-    except (ValueError, TypeError, RuntimeError):
+        if most_axes > 1 and array.dtype == object and isinstance(array.flat[0], tuple):  # as a scan gives them
+            array = np.array(array.tolist())
+    except (ValueError, TypeError, RuntimeError, IndexError):
         return None
-    return array if array.ndim == 1 and array.dtype.kind in "biuf" else None
+    if array.ndim == most_axes == 2 and array.shape[1] < 2:
+        array = array[:, 0] if array.shape[1] else array.astype(object)
+    return array if 1 <= array.ndim <= most_axes and array.dtype.kind in "biuf" else None
 
 
-def as_keys(keys: Any) -> np.ndarray:
-    """Return a new array with one key per row: int64, float64 or, for strings and tuples, objects."""
+def as_keys(keys: Any, *, as_lengths: bool = False) -> np.ndarray:
+    """Return a new array with one key per row: int64, float64 or, for strings and tuples, objects.
+
+    With `as_lengths`, tuples of numbers become the lines of an array with two axes.
+    """
     if isinstance(keys, str | Mapping | Set) or not hasattr(keys, "__len__"):
         raise TypeError(f"keys is a {type(keys).__name__}. Give one key per row, such as a list of lengths.")
-    array = _as_array(keys)
+    array = _as_array(keys, 1 + as_lengths)
     # numpy makes floats of a list that holds both huge and negative integers, such as hashes, and floats would collide.
     if array is None or (array.dtype.kind == "f" and isinstance(keys, list | tuple) and set(map(type, keys)) == {int}):
         return np.fromiter(map(_plain, keys), dtype=object, count=len(keys))
     if array.dtype.kind == "f" and not np.isfinite(array).all():
-        row = np.flatnonzero(~np.isfinite(array))[0]
+        row = np.nonzero(~np.isfinite(array))[0][0]
         raise ValueError(f"The key of row {row} is {array[row]}. Give every row a finite key.")
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
 
@@ -169,6 +189,8 @@ def codes_of(keys: np.ndarray) -> np.ndarray:
             return np.fromiter((seen.setdefault(key, len(seen)) for key in keys), np.int64, len(keys))
         except TypeError as error:
             raise TypeError(f"Keys cannot be compared ({error}). Give numbers, strings or tuples.") from None
+    if keys.ndim > 1:
+        return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
     return histogram(keys)[2]
 
 

@@ -39,18 +39,20 @@ class Packing(Strategy):
     ) -> None:
         self.pack_length = size("pack_length", pack_length, MAX_PACK_LENGTH)
         self.batch_size = size("batch_size", batch_size)
-        self.key = check_key(key)
+        self.key = check_key(key, several=False)
         self.costliest_first = flag("costliest_first", costliest_first)
 
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
         lengths = checked_lengths(self, keys, whole=True)
-        check_fit(self, lengths, self.pack_length, "pack_length")
+        check_fit(self, lengths, self.pack_length, "pack_length", "cut the rows", "pack_length")
         return Packs(lengths, self.pack_length, self.batch_size)
 
     def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         offsets = offsets_of(lengths[plan.order])
         batches = (offsets[start : stop + 1] for start, stop in pairwise(plan.bounds.tolist()))
         return np.array([len(fill_in_order(batch, self.pack_length)) - 1 for batch in batches]) * self.pack_length
+
+    positions = costs
 
 
 class Packs(Grouping):

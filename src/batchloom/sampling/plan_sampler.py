@@ -61,14 +61,14 @@ class PlanSampler(Sampler[list[int]]):
         world_size = 1 if world_size is None else world_size
         if self.rank >= integer("world_size", world_size):
             raise ValueError(f"rank is {rank}, but with world_size={world_size} it must be below {world_size}.")
-        row_keys = None if isinstance(keys, Integral) else as_keys(keys)
+        adapted = copy.copy(as_strategy(strategy, weighted=weights is not None))
+        row_keys = None if isinstance(keys, Integral) else as_keys(keys, as_lengths=not adapted.matches_keys)
         rows = integer("The row count", keys, 0) if row_keys is None else len(row_keys)
         if rows < world_size:
             raise ValueError(
                 f"There are {rows} rows for {world_size} rank(s), but each needs one. "
                 "Give more rows, or use fewer devices."
             )
-        adapted = copy.copy(as_strategy(strategy, weighted=weights is not None))
         if row_keys is None and adapted.needs_keys:
             raise TypeError(f"{type(strategy).__name__} needs one key per row, but keys is the number {rows}.")
         shuffle = flag("shuffle", shuffle)
@@ -125,8 +125,7 @@ class PlanSampler(Sampler[list[int]]):
 
     def report(self, epoch: int = 0) -> PlanReport:
         """Return an epoch's batch sizes, padding and idle share, and the rows that it drops or repeats."""
-        plan, planner = self.plan(epoch), self.planner
-        return report(plan, planner.costs(plan), planner.lengths, planner.rows, self.world_size)
+        return report(self.plan(epoch), self.planner)
 
     def steps(self, epoch: int) -> int:
         """Return how many batches this rank has in a whole epoch."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.planner import Planner
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class PlanReport:
     repeated: int  # appearances after a row's first
 
 
-def report(plan: Plan, costs: np.ndarray, lengths: np.ndarray | None, rows: int, world_size: int) -> PlanReport:
+def report(plan: Plan, planner: Planner) -> PlanReport:
+    costs, world_size = planner.costs(plan), planner.job.world_size
     sizes, work = plan.sizes, float(costs.sum())
     slowest = np.maximum.reduceat(costs, np.arange(0, len(plan), world_size))
     distinct = int(np.count_nonzero(np.bincount(plan.order)))
@@ -34,8 +36,15 @@ def report(plan: Plan, costs: np.ndarray, lengths: np.ndarray | None, rows: int,
         mean_batch=float(sizes.mean()),
         largest_batch=int(sizes.max()),
         largest_cost=costs.max().item(),
-        padding=None if lengths is None else 1 - float(lengths[plan.order].sum()) / work if work else 0.0,
+        padding=_padding(plan, planner),
         idle=1 - work / float(slowest.sum() * world_size) if work else 0.0,
-        dropped=rows - distinct,
+        dropped=planner.rows - distinct,
         repeated=len(plan.order) - distinct,
     )
+
+
+def _padding(plan: Plan, planner: Planner) -> float | None:
+    if (lengths := planner.lengths) is None:
+        return None
+    positions = float(planner.strategy.positions(plan, lengths).sum())
+    return 1 - float(lengths[plan.order].sum()) / positions if positions else 0.0

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 
 from batchloom._options import Options
+from batchloom._spans import round_up
 from batchloom.sampling.keys import Key
 from batchloom.sampling.plan import Plan, checked_plan
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from batchloom.sampling.planner import Planner
 
 Rng = np.random.Generator
+Multiple = int | np.ndarray | None  # what lengths are rounded up to: of several lengths a row, a number for each
 
 
 class Job(NamedTuple):
@@ -70,14 +72,14 @@ class Strategy(Options):
         """Return one epoch's batches for all ranks, as a `Plan` or as lists of row numbers.
 
         Args:
-            keys: One key a row.
+            keys: One key a row. Where a row has several numbers, they are a line of the array.
             rng: The only source of randomness to use. It is None where rows are not to be shuffled.
         """
         raise TypeError(f"{type(self).__name__} defines no plan(keys, rng), so it cannot make batches.")
 
     def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         """Return each batch's cost, by default its padded size. Batches of like cost share a step."""
-        return plan.sizes * plan.maxima(lengths)
+        return plan.sizes * row_totals(plan.maxima(lengths))
 
     # The rest serves this library's own strategies. Callers ask these, and never for a strategy's class.
 
@@ -89,6 +91,12 @@ class Strategy(Options):
     budgets_keys = False  # whether it plans by batches' costs, so that keys must be lengths as the collate leaves them
     matches_keys = False  # whether keys are compared for equality, so that no collate changes them
     keeps_order = False  # whether ranks take its batches as they come, and not by cost
+    _round_to: Multiple = None  # the collate's
+
+    @property
+    def budget(self) -> float | None:
+        """The most positions of a padded batch, if it promises that."""
+        return None
 
     @property
     def looks_for_keys(self) -> bool:
@@ -99,14 +107,18 @@ class Strategy(Options):
         """Check the keys, and fix what all epochs share. Data without keys gets zeros."""
         return _OwnPlans(self, keys)
 
+    def positions(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
+        """Return how many positions each batch has, padding included."""
+        return plan.sizes * row_totals(round_up(plan.maxima(lengths), self._round_to))
+
     def replan(self, rest: Plan, keys: np.ndarray, job: Job, rng: Rng | None) -> Plan:
         """Return new batches of the rows of `rest`, which may hold a row several times."""
         plan = self.prepare(keys[rest.order], job).plan(None if self.keeps_order else rng)
         return Plan(rest.order[plan.order], plan.bounds)
 
-    def for_collate(self, padded: bool, round_to: int | None) -> Self:
+    def for_collate(self, padded: bool, round_to: Multiple) -> Self:
         """Return the strategy for a collate that does or does not pad the keys' field, to a multiple of `round_to`."""
-        return self
+        return self if round_to is None else self.replace(_round_to=round_to)
 
     def for_trainer(self, accumulate: int) -> Self:
         """Return the strategy for a Trainer that accumulates so many batches. It may refuse."""
@@ -122,6 +134,11 @@ class Strategy(Options):
                 f"{self!r} has no batch_size to replace. Leave batch_size out, and set the strategy's size."
             )
         return self.replace(batch_size=batch_size)
+
+
+def row_totals(amounts: np.ndarray) -> np.ndarray:
+    """Add up the numbers of each row, if it has several."""
+    return amounts if amounts.ndim == 1 else amounts.sum(1)
 
 
 class _OwnPlans(Grouping):
