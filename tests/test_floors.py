@@ -44,6 +44,33 @@ def test_imports_point_down_the_floors():
                     assert (floor, rest[0]) != ("sampling", "columns"), f"{path} sees columns"
 
 
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def underscore_names(module):
+    """Return the underscore names that a module defines, and those that it reads off something."""
+    defined, used = set(), set()
+    for node in ast.walk(ast.parse(module.read_text())):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            on_self = isinstance(node.value, ast.Name) and node.value.id == "self"
+            (defined if on_self and isinstance(node.ctx, ast.Store) else used).add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("batchloom"):
+            used.update(alias.name for alias in node.names)
+    return set(filter(is_private, defined)), set(filter(is_private, used))
+
+
+def test_no_module_uses_the_underscore_names_of_another():
+    names = {module: underscore_names(module) for module in PACKAGE.rglob("*.py")}
+    ours = set().union(*(defined for defined, _ in names.values()))
+    borrowed = {module.name: (used - defined) & ours for module, (defined, used) in names.items()}
+    assert {module: found for module, found in borrowed.items() if found} == {}
+
+
 def test_import_loads_torch_and_numpy_only():
     late = {"lightning", "duckdb", "hydra", "omegaconf", "torchmetrics", "matplotlib", "torch_geometric", "pyarrow"}
     program = f"import sys, batchloom; print(sorted({late} & sys.modules.keys()))"

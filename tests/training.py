@@ -119,6 +119,17 @@ class Model(lightning.LightningModule):
         return list(found.values())
 
 
+class SummedSteps(Model):
+    """Weighs its loss, so that the parts of a step count as one batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.double()  # precision="64-true" does this only after a checkpoint's weights have been rounded to float32
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.trainer.datamodule.loss_weight(batch_idx)
+
+
 def trainer(**options):
     quiet = {
         "logger": False,
@@ -133,6 +144,13 @@ def fit(datamodule, model=None, ckpt_path=None, **options):
     model = Model() if model is None else model
     trainer(**options).fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
     return model
+
+
+def fit_global_batches(parts, path=None, **options):
+    """Train in float64 on steps of 12 rows, which each rank takes in `parts` batches."""
+    rows = columns(41)
+    data = bl.TensorDataModule({**rows, "x": rows["x"].double()}, sampler=bl.GlobalBatches(12))
+    return fit(data, SummedSteps(), path, max_epochs=2, accumulate_grad_batches=parts, precision="64-true", **options)
 
 
 def flat(batches):

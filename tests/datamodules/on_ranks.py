@@ -1,5 +1,6 @@
 """Checks that run on every rank of a real DDP job: `on_ranks.py STRATEGY DEVICES NODES FOLDER CHECK...`."""
 
+import json
 import sys
 import warnings
 from pathlib import Path
@@ -9,7 +10,19 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
-from training import STRATEGIES, Augmented, Model, OwnSampler, SaveEverywhere, columns, fit, flat, samples, trainer
+from training import (
+    STRATEGIES,
+    Augmented,
+    Model,
+    OwnSampler,
+    SaveEverywhere,
+    columns,
+    fit,
+    fit_global_batches,
+    flat,
+    samples,
+    trainer,
+)
 
 import batchloom as bl
 
@@ -177,6 +190,40 @@ def resume(options, folder):
         resumed = run(path)
         assert resumed.events == unbroken.events_after(path, events), path.name
         assert resumed.weights() == unbroken.weights(), path.name
+
+
+def bare_loader(options, folder):
+    with pytest.warns(UserWarning, match="world_size"):
+        trainer(max_steps=1, **options).fit(Model(), bl.TensorLoader(columns(), bl.StandardBatches(4), shuffle=True))
+
+
+MOVING = {**STRATEGIES, "global": bl.GlobalBatches(12)}
+
+
+def moving_data(name):
+    return bl.TensorDataModule(columns(90), sampler=MOVING[name])
+
+
+def one_leg(options, folder):
+    """Take two more steps from the last checkpoint, and note the rows of all ranks."""
+    for name in MOVING:
+        path, seen = folder / f"{name}.ckpt", folder / f"{name}-{options['devices']}.json"
+        start = path if path.exists() else None
+        steps = 2 + (torch.load(path)["global_step"] if start else 0)
+        model = fit(moving_data(name), ckpt_path=start, max_steps=steps, **options)
+        shares = everywhere(flat(model.epochs()))
+        model.trainer.save_checkpoint(path)
+        if dist.get_rank() == 0:
+            seen.write_text(json.dumps(shares))
+
+
+def global_batches(options, folder):
+    """Two ranks of two parts end as one rank does, from the start and from one rank's checkpoint."""
+    expected = json.loads((folder / "weights.json").read_text())
+    saver = SaveEverywhere(folder / "two ranks")
+    for path, callbacks in [(None, [saver]), (folder / "four parts" / "1-step.ckpt", [])]:
+        weights = fit_global_batches(2, path, callbacks=callbacks, **options).weights()
+        assert weights == pytest.approx(expected, abs=1e-12)
 
 
 if __name__ == "__main__":

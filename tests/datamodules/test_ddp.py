@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -7,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from training import Augmented, Model, fit, samples
+from datamodules.on_ranks import MOVING, moving_data
+from training import Augmented, Model, SaveEverywhere, fit, fit_global_batches, flat, samples
 
 import batchloom as bl
 
@@ -72,6 +74,24 @@ def test_ddp(tmp_path, ranks):
 def test_ddp_spawn(tmp_path, ranks, checks):
     output = run(tmp_path, [SCRIPT, "ddp_spawn", ranks, 1, tmp_path, *checks])
     assert output.count("checked") == ranks * len(checks)
+
+
+@pytest.mark.filterwarnings("ignore:.*planned anew")
+def test_a_run_moves_from_two_ranks_to_three_to_one(tmp_path):
+    weights = fit_global_batches(4, callbacks=[SaveEverywhere(tmp_path / "four parts")]).weights()
+    (tmp_path / "weights.json").write_text(json.dumps(weights))
+    run(tmp_path, [SCRIPT, "ddp", 2, 1, tmp_path, "one_leg", "global_batches", "bare_loader"])
+    run(tmp_path, [SCRIPT, "ddp", 3, 1, tmp_path, "one_leg"])
+
+    for name in MOVING:
+        shares = flat(json.loads((tmp_path / f"{name}-{ranks}.json").read_text()) for ranks in (2, 3))
+        assert list(map(len, shares)) == [2] * 5
+        rest, following = fit(moving_data(name), ckpt_path=tmp_path / f"{name}.ckpt", max_epochs=2).epochs()
+        assert sorted(flat(flat(shares) + rest)) == list(range(90)), name
+        assert following == fit(moving_data(name), max_epochs=2).epochs()[1]
+    for parts in (1, 4):
+        resumed = fit_global_batches(parts, tmp_path / "two ranks" / "1-step.ckpt")
+        assert resumed.weights() == pytest.approx(weights, abs=1e-12)
 
 
 def test_two_torchrun_nodes(tmp_path):

@@ -4,6 +4,8 @@ import warnings
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from training import STRATEGIES, Model, OwnSampler, columns, fit, flat, samples, trainer
@@ -208,3 +210,37 @@ def test_the_models_own_transfer_hook_is_kept(make):
             return {**batch, "row": batch["row"] + 100}
 
     assert min(flat(fit(make(), Marking(), max_epochs=1).epochs()[0])) == 100
+
+
+def test_a_prediction_writer_gets_row_numbers():
+    seen = []
+
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, batch_indices, *rest):
+            seen.append((prediction.tolist(), list(batch_indices)))
+
+        def write_on_epoch_end(self, trainer, model, predictions, batch_indices):
+            seen.append(([each.tolist() for each in predictions], list(batch_indices[0])))
+
+    data = bl.TensorDataModule(predict=columns(), sampler=bl.LengthBuckets(4))
+    trainer(callbacks=[Writer("batch_and_epoch")]).predict(Model(), datamodule=data)
+    assert len(seen) == len(data.predict_dataloader()) + 1
+    assert [rows for rows, _ in seen] == [indices for _, indices in seen]
+
+
+@pytest.mark.parametrize(("sampler", "size"), [(bl.StandardBatches(4), 4), (bl.TokenBudget(16), 1)])
+def test_the_deepspeed_strategy_finds_a_batch_size(sampler, size):
+    model = fit(bl.TensorDataModule(columns(), sampler=sampler), max_steps=1)
+    # The strategy cannot be built without deepspeed, but this method of it can run.
+    assert DeepSpeedStrategy._auto_select_batch_size(model.trainer.strategy) == size
+
+
+def test_a_trainer_of_pytorch_lightning_is_refused_with_the_fix():
+    import pytorch_lightning as pl
+
+    class Other(pl.LightningModule):
+        training_step, configure_optimizers = Model.training_step, Model.configure_optimizers
+
+    other = pl.Trainer(logger=False, enable_checkpointing=False, accelerator="cpu")
+    with pytest.raises(TypeError, match=r"from lightning\.pytorch"):
+        other.fit(Other(), datamodule=bl.TensorDataModule(columns(), batch_size=4))

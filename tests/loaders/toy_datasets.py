@@ -43,3 +43,31 @@ def with_process(samples):
 def shorten_rows(worker):
     dataset = get_worker_info().dataset
     dataset.lengths = [1] * len(dataset)
+
+
+class Dying:
+    """Ends the worker that reads row 3, for as long as the file `flag` exists."""
+
+    def __init__(self, flag):
+        self.flag = flag
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, row):
+        if row == 3 and self.flag.exists():
+            os._exit(1)
+        return row
+
+
+class Unreadable:
+    def __init__(self, how):
+        self.how = how
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        if row == 177 and self.how == "raises":
+            raise OSError("cannot be decoded")
+        return None if row == 177 else {"x": [1] * (1 + row % 5)}
