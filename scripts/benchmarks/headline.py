@@ -12,9 +12,11 @@ import statistics
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +28,11 @@ from headline_feeds import CONTENDERS, USUAL, Given, padding_collator, trl_packi
 from headline_tasks import Recipe, Training, new_network, save_tokenized, score
 from real import MissingDataError
 
+from batchloom.columns.compiled import gather_form
+
 # A GPU needs a larger model and batch than a core does, or all its time goes to starting kernels.
 RECIPES = {
-    "cpu": [Recipe("causal", 96, 2, 64, 1, 6e-3), Recipe("encoder", 96, 2, 64, 3, 3e-3)],
+    "cpu": [Recipe("causal", 96, 2, 64, 1, 6e-3), Recipe("encoder", 96, 2, 64, 2, 2e-3)],
     "cuda": [Recipe("causal", 768, 4, 256, 2, 1e-3), Recipe("encoder", 768, 4, 256, 4, 4e-4)],
 }
 QUALITY = {"causal": "Test perplexity", "encoder": "Test accuracy"}
@@ -106,9 +110,16 @@ def measure(run: Run) -> Result:
     test = datasets.load_from_disk(run.folder / "test")
     quality = score(run.recipe.task, training.network.to(run.device), test, given.collator)
     tokens = run.recipe.epochs * sum(map(len, given.dataset["input_ids"][:]))
-    result = Result(seconds, quality, steps, tokens / training.positions)
-    print(f"{run.recipe.task}, {run.contender}, seed {run.seed}: {seconds:.1f} s, {quality:.4g}", flush=True)
-    return result
+    return Result(seconds, quality, steps, tokens / training.positions)
+
+
+def measure_all(runs: list[Run], jobs: int) -> Iterator[Result]:
+    if jobs == 1:
+        yield from map(measure, runs)
+        return
+    # Further runs keep every core busy to the end. Otherwise the last would have memory and caches to themselves.
+    with multiprocessing.get_context("spawn").Pool(jobs) as pool:
+        yield from islice(pool.imap(measure, runs * jobs), len(runs))
 
 
 def _spread(values: list[float], digits: int) -> str:
@@ -120,24 +131,25 @@ def print_table(recipe: Recipe, results: dict[str, list[Result]]) -> None:
     print(f"\n{recipe}\n")
     print(f"| Batches from | Seconds | Speed | {QUALITY[recipe.task]} | Steps | Real positions |")
     print("|---|--:|--:|--:|--:|--:|")
-    usual = statistics.mean(result.seconds for result in results[USUAL])
+    first = statistics.mean(result.seconds for result in next(iter(results.values())))
     for name, runs in results.items():
         seconds = [run.seconds for run in runs]
         quality = _spread([run.quality for run in runs], 3 if recipe.task == "encoder" else 1)
         real = statistics.mean(run.real for run in runs)
-        speed = usual / statistics.mean(seconds)
+        speed = first / statistics.mean(seconds)
         print(f"| {name} | {_spread(seconds, 1)} | {speed:.2f}x | {quality} | {runs[0].steps} | {real:.0%} |")
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=list(CONTENDERS), help="one of the tasks (default: both)")
+    parser.add_argument("--only", nargs="+", default=[""], help="the contenders whose names hold one of these words")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu, with one thread a run, or cuda")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each contender (default: 3)")
-    parser.add_argument("--jobs", type=int, default=1, help="runs side by side: each needs a core or a GPU to itself")
+    parser.add_argument("--jobs", type=int, default=1, help="CPU runs side by side: each needs a core to itself")
     parser.add_argument("--workers", type=int, help="of the peers' DataLoaders (default: 0 on the CPU, 4 with a GPU)")
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the rows, to try the benchmark itself")
-    parser.add_argument("--json", type=Path, help="a file to write every run's figures to")
+    parser.add_argument("--out", type=Path, help="a JSON file to write every run's figures to")
     for name in Recipe._fields[1:]:
         kind = Recipe.__annotations__[name]
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help="replaces that of the recipes")
@@ -146,6 +158,8 @@ def _options() -> argparse.Namespace:
         parser.error(f"--device is {options.device}. Give cpu or cuda.")
     if options.workers is None:
         options.workers = 4 if options.device.type == "cuda" else 0
+    if options.jobs > 1 and (options.workers or options.device.type != "cpu"):
+        parser.error("Runs side by side would share a GPU, or their cores with workers. Leave --jobs out.")
     return options
 
 
@@ -158,10 +172,20 @@ def _plan_runs(recipes: list[Recipe], folder: Path, options: argparse.Namespace)
         for recipe in recipes
         for seed in range(1, options.seeds + 1)
         for name, contender in CONTENDERS[recipe.task].items()
-        if has_trl or contender is not trl_packing
+        if (has_trl or contender is not trl_packing) and any(word in name for word in options.only)
     ]
     # The longest start first. The rest go seed by seed, so that a change in the machine's load meets all contenders.
     return sorted(runs, key=lambda run: run.contender != USUAL)
+
+
+def _setting(options: argparse.Namespace) -> dict[str, object]:
+    packages = [name for name in ("torch", "lightning", "transformers", "datasets", "trl") if find_spec(name)]
+    return {
+        "device": torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else "cpu",
+        "gather": gather_form(),
+        **{name: getattr(options, name) for name in ("jobs", "workers", "scale")},
+        **{name: import_module(name).__version__ for name in packages},
+    }
 
 
 def main() -> None:
@@ -169,7 +193,8 @@ def main() -> None:
     _be_quiet()
     changes = {name: value for name in Recipe._fields[1:] if (value := getattr(options, name)) is not None}
     recipes = [each._replace(**changes) for each in RECIPES[options.device.type] if options.task in (None, each.task)]
-    print(f"torch {torch.__version__} and transformers {transformers.__version__} on {options.device}")
+    setting = _setting(options)
+    print(setting)
     with tempfile.TemporaryDirectory() as folder:
         try:
             for recipe in recipes:
@@ -177,23 +202,23 @@ def main() -> None:
         except MissingDataError as reason:
             raise SystemExit(str(reason)) from None
         runs = _plan_runs(recipes, Path(folder), options)
-        if options.jobs == 1:
-            results = list(map(measure, runs))
-        else:
-            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-                results = list(pool.map(measure, runs))
+        results = []
+        for result, run in zip(measure_all(runs, options.jobs), runs, strict=True):
+            print(f"{run.recipe.task}, {run.contender}, seed {run.seed}: {result}", flush=True)
+            results.append(result)
     for recipe in recipes:
         by_contender: dict[str, list[Result]] = {}
         for run, result in zip(runs, results, strict=True):
             if run.recipe == recipe:
                 by_contender.setdefault(run.contender, []).append(result)
-        print_table(recipe, by_contender)
-    if options.json:
+        if by_contender:
+            print_table(recipe, by_contender)
+    if options.out:
         records = [
             {**run.recipe._asdict(), "contender": run.contender, "seed": run.seed, **result._asdict()}
             for run, result in zip(runs, results, strict=True)
         ]
-        options.json.write_text(json.dumps(records, indent=1))
+        options.out.write_text(json.dumps({**setting, "runs": records}, indent=1))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def _ours(given: Given, strategy: Any, accumulate: int = 1) -> Feed:
     causal = given.recipe.task == "causal"
     collate = bl.CausalLM() if causal else bl.Pad(dtype="int64", mask="attention_mask")
     data = bl.TensorDataModule(given.dataset, sampler=strategy, collate=collate, pin_memory=given.on_gpu)
-    by = "tokens" if causal else "rows"
+    by = "labels" if causal else "rows"
     return Feed(data, lambda _, batch_idx: data.loss_weight(batch_idx, by, across="epoch"), accumulate)
 
 

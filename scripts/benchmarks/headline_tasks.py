@@ -70,10 +70,21 @@ def new_network(recipe: Recipe) -> transformers.PreTrainedModel:
         "num_hidden_layers": recipe.layers,
         "num_attention_heads": max(2, recipe.width // 64),
         "pad_token_id": PAD,
+        "bos_token_id": START,
+        "eos_token_id": END,
     }
     if recipe.task == "encoder":
-        config = transformers.BertConfig(**sizes, intermediate_size=4 * recipe.width, num_labels=77)
-        return transformers.BertForSequenceClassification(config)
+        # From random weights, the first BERT learns too little in a few epochs to show a difference in quality.
+        config = transformers.ModernBertConfig(
+            **sizes,
+            intermediate_size=2 * recipe.width,
+            global_attn_every_n_layers=1,
+            classifier_pooling="mean",
+            num_labels=77,
+            cls_token_id=START,
+            sep_token_id=END,
+        )
+        return transformers.ModernBertForSequenceClassification(config)
     # No contender needs a cache to train, and with one, packed rows would attend to each other.
     config = transformers.LlamaConfig(**sizes, intermediate_size=3 * recipe.width, use_cache=False)
     return transformers.LlamaForCausalLM(config)
@@ -92,6 +103,9 @@ class Training(lightning.LightningModule):
         self.positions += batch["input_ids"].numel()
         loss = self.network(**batch).loss
         return loss if self.weight is None else loss * self.weight(batch, batch_idx)
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)  # as transformers' Trainer does
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.learning_rate, fused=True)
