@@ -4,3 +4,4 @@ pack_length: 256
 batch_size: 4  # packs, not rows
 key: null  # null: the length of the first ragged column
 costliest_first: false
+overflow: refuse  # for a row longer than a pack: refuse, truncate or split

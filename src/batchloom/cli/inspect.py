@@ -74,7 +74,7 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
         batch_size,
         strategies=strategies | {chosen: strategy},
         labels=_labels(source),
-        weights=planner.weights,
+        weights=None if planner.weights is None else planner.weights[:rows],  # without those of further pieces
         replacement=planner.replacement,
         seed=sampler.seed,
         world_size=ranks,

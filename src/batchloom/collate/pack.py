@@ -83,7 +83,7 @@ class Pack(SequenceCollate):
         if lengths.max() > self.length:
             raise ValueError(
                 f"Row {lengths.argmax()} of {where} has {lengths.max()} positions, so it cannot fit in packs of "
-                f"{self.length}. Raise the length to at least {lengths.max()}, or cut the rows."
+                f"{self.length}. Raise the length to at least {lengths.max()}, or load with Packing(overflow=...)."
             )
         return self.length
 

@@ -14,6 +14,11 @@ from batchloom.loaders.base import Loader
 
 
 def in_order(predictions: Any, loader: Loader) -> Any:
+    if loader.fitting.splits_rows:
+        raise ValueError(
+            'in_order gives one prediction a row, but overflow="split" has made several rows of some. To predict, '
+            f"raise pack_length to at least {loader.lengths().max()}, or use a strategy that pads, such as TokenBudget."
+        )
     sampler = loader.sampler
     plan, shares = sampler.plan(0), {sampler.rank: predictions}
     if sampler.world_size > 1:  # before any check, so that no rank is left waiting

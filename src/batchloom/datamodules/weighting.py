@@ -16,12 +16,19 @@ class LossWeights:
         self.loader, self._by = loader, by
         self._amounts: np.ndarray | None = None
         self._mean_step: dict[tuple[int, int, int], float] = {}
+        fitting = loader.fitting
         if not isinstance(by, str):
+            if fitting.splits_rows:
+                raise ValueError(
+                    'by has a count for each row, but overflow="split" has made several rows of some. '
+                    'Give by="labels" or by="tokens", which count each piece.'
+                )
             self._amounts = as_amounts(by, len(loader.dataset), "by")
         elif by == "tokens":
-            self._amounts = as_amounts(row_totals(loader.lengths()), len(loader.dataset), "The keys")
+            lengths = loader.lengths() if fitting.pieces is None else fitting.pieces.lengths
+            self._amounts = as_amounts(row_totals(lengths), len(fitting.served), "The keys")
         elif by == "labels":
-            self._amounts = loader.fitting.collate.count_labels(loader.dataset)
+            self._amounts = fitting.collate.count_labels(fitting.served)
         elif by != "rows":
             raise ValueError(f'by is {by!r}. Give "rows", "tokens", "labels", or one count for each training row.')
 

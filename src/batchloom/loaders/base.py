@@ -48,6 +48,7 @@ class Loader(ABC):
         given: Any = sampler(dataset) if builds_samplers(sampler) else sampler  # type: ignore[operator]
         strategy = as_strategy(given, weighted=planning["weights"] is not None)
         self.fitting = Fitting(dataset, strategy, collate, self._keys_for(strategy, keys))
+        planning["weights"] = self.fitting.planned_weights(planning["weights"])
         self.sampler = PlanSampler(self.fitting.strategy, self.fitting.planned_keys(), **planning)
         self.fitting.warn_of_overrun(self.sampler.planner)
         if given is not strategy:

@@ -95,7 +95,7 @@ class DatasetLoader(Loader):
             pin_memory=pin_memory,
         )
         stacks = collate is None and self.fitting.strategy.pack_length is None
-        self._fetcher = Fetcher(dataset, self.fitting.sample_collate(), transform, stacks)
+        self._fetcher = Fetcher(self.fitting.served, self.fitting.sample_collate(), transform, stacks)
 
     def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
         if not strategy.looks_for_keys:

@@ -13,9 +13,12 @@ from batchloom.columns import tree
 from batchloom.columns.rows import Rows, ragged_columns
 from batchloom.loaders.keys import RowKeys, read_rows
 from batchloom.loaders.measures import Measure, Probe
+from batchloom.loaders.overflow import in_pieces
 from batchloom.loaders.overrun import warn_of_overrun
+from batchloom.sampling.keys import PerRow
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.strategy import Multiple, Strategy
+from batchloom.sampling.weights import checked_weights
 
 
 class Fitting:
@@ -31,12 +34,29 @@ class Fitting:
         if strategy.pack_length is not None:
             self._refuse_padded_packs()
         self.strategy = strategy.for_collate(not strategy.budgets_keys or self._pads_keys(), self._multiple())
+        self.pieces, self.served = None, dataset  # `served` has the rows that plans number
+        if keys is not None and strategy.pack_length is not None:
+            self.pieces = strategy.pieces(self.truncated(keys))
+            if self.pieces is not None:
+                self.served = in_pieces(dataset, keys.values, self.pieces, self._probe.rows)
+
+    @property
+    def splits_rows(self) -> bool:
+        return len(self.served) > len(self._dataset)
 
     def planned_keys(self) -> np.ndarray | int:
         """Return the keys to plan by or, without any, the row count."""
         if self.row_keys is None:
             return len(self._dataset)
+        if self.pieces is not None and self.splits_rows:
+            return self.pieces.lengths
         return self.row_keys.values if self.strategy.matches_keys else self.truncated(self.row_keys)
+
+    def planned_weights(self, weights: PerRow | None) -> PerRow | None:
+        """Return the weights to plan by: each piece of a row has that row's."""
+        if weights is None or self.pieces is None:
+            return weights
+        return checked_weights(weights, len(self._dataset))[self.pieces.rows]
 
     def truncated(self, keys: RowKeys) -> np.ndarray:
         """Return the keys as long as the collate leaves their rows."""
@@ -58,9 +78,11 @@ class Fitting:
         if not collate.alters_equal_lengths():
             return collate
         if isinstance(self._dataset, Rows):
-            sequences = frozenset(ragged_columns(self._dataset.data))
+            sequences = frozenset(ragged_columns(self.served.data))
         else:
             sequences = frozenset(path for path, field in self._probe.fields.items() if field.varies)
+            if self.pieces is not None:  # rows of one length have pieces of several
+                sequences |= set(self._measures[0].paths)
         return collate.with_sequences(sequences)
 
     def _measures_of(self, keys: RowKeys) -> list[Measure]:

@@ -39,7 +39,7 @@ def _largest_batch(probe: Probe, field: Field, measure: Measure, planned: Callab
     sizing = probe.sizing(field.path)
 
     def kept(lengths: np.ndarray) -> np.ndarray:
-        return round_up(lengths.clip(max=sizing.max_length), sizing.round_to)
+        return round_up(lengths.clip(max=sizing.max_length or lengths.max()), sizing.round_to)
 
     if (lengths := probe.column_lengths(field.path)) is not None:
         if lengths.min() == lengths.max() or field.path in measure.paths:

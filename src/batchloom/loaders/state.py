@@ -43,6 +43,8 @@ def place_of(state: State, loader: "Loader") -> Place:
     saved, planner = read_record(state["record"], loader), sampler.planner
     order, now = saved.pop("order"), make_record(loader) | {"values": quick_hash(loader.dataset, saved["values"])}
     resizable = {"world_size", *planner.strategy.sizes, *_following_sizes(saved, now)}
+    if loader.fitting.splits_rows:  # other packs make other rows
+        resizable.discard("pack_length")
     changes = compare(saved, now)
     if refused := [change for change in changes if change[0] not in resizable]:
         raise _refusal(state, refused)

@@ -150,7 +150,7 @@ class TensorLoader(Loader):
 
     @cached_property
     def _read(self) -> Reader:
-        data, device = self.dataset.data, self._device
+        data, device = self.fitting.served.data, self._device
         if device is not None and not self._copies_batches:
             data = columns_to(data, device)
         return self.fitting.collate.reader(data)

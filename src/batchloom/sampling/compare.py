@@ -80,14 +80,12 @@ def compare_strategies(
     ('length_buckets', 0.48)
     """
 
-    def sampler_of(strategy: Strategy) -> PlanSampler:
-        if not isinstance(strategy, Strategy):
-            raise TypeError(f"strategies holds {strategy!r:.40}. Give strategies, such as LengthBuckets(64).")
+    def sampler_of(strategy: Strategy, keys: PerRow | int, weights: PerRow | None) -> PlanSampler:
         return PlanSampler(
             strategy, keys, shuffle=True, seed=seed, world_size=world_size, weights=weights, replacement=replacement
         )
 
-    standard = sampler_of(StandardBatches(batch_size)).planner
+    standard = sampler_of(StandardBatches(batch_size), keys, weights).planner
     lengths, classes = standard.lengths, None if labels is None else as_keys(labels)
     if classes is not None and len(classes) != standard.rows:
         raise ValueError(f"labels has {len(classes)} values, but there are {standard.rows} rows. Give one per row.")
@@ -98,8 +96,17 @@ def compare_strategies(
     reports, skews = {}, {}
     edges: tuple[float, ...] = ()
     for name, strategy in chosen.items():
-        sampler = sampler_of(strategy)
-        reports[name], plan = sampler.report(), sampler.plan()
+        if not isinstance(strategy, Strategy):
+            raise TypeError(f"strategies holds {strategy!r:.40}. Give strategies, such as LengthBuckets(64).")
+        pieces = None if lengths is None else strategy.pieces(lengths)
+        if pieces is None or len(pieces.rows) == standard.rows:
+            sampler = sampler_of(strategy, keys, weights)
+            plan = sampler.plan()
+        else:
+            shares = None if standard.weights is None else standard.weights[pieces.rows]
+            sampler = sampler_of(strategy, pieces.lengths, shares)
+            plan = Plan(pieces.rows[sampler.plan().order], sampler.plan().bounds)
+        reports[name] = sampler.report()
         if strategy.accumulate is not None:  # it mixes optimizer steps, not their parts
             plan = Plan(plan.order, plan.bounds[:: strategy.accumulate * world_size])
         if classes is not None and (skew := _label_skew(plan, classes)):

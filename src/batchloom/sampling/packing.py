@@ -2,24 +2,27 @@
 
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
+from typing import Literal, get_args
 
 import numpy as np
 
-from batchloom._checks import flag
+from batchloom._checks import OptionError, flag
 from batchloom._spans import fill_in_order, offsets_of, positions
 from batchloom.sampling.buckets import shuffle_within, sort_by
 from batchloom.sampling.keys import Key, check_key, histogram
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.strategies import check_fit, checked_lengths, size
-from batchloom.sampling.strategy import Grouping, Job, Strategy
+from batchloom.sampling.strategy import Grouping, Job, Pieces, Strategy
 
 MAX_PACK_LENGTH = 2**31 - 1
 # Without a limit, the time would grow with the square of the number of distinct lengths.
 _PAIRS_TRIED = 512
 
+Overflow = Literal["refuse", "truncate", "split"]
+
 
 class Packing(Strategy):
-    """A batch holds the rows of `batch_size` packs of `pack_length` positions. No row is cut.
+    """A batch holds the rows of `batch_size` packs of `pack_length` positions.
 
     The `Pack` collate lays the rows out; loaders use it unless told otherwise.
 
@@ -28,6 +31,12 @@ class Packing(Strategy):
         batch_size: The packs of a batch on each rank.
         key: A field's name or position, or a function of a sample. By default the length of the first sequence.
         costliest_first: Whether to open each epoch with a full batch, so that lack of memory shows at once.
+        overflow: What becomes of a row that is longer than a pack. "truncate" keeps its start, and the report counts
+            what is lost. "split" makes further rows of the rest, which repeat the fields that are not cut.
+
+    >>> from batchloom import DatasetLoader
+    >>> [batch["ids"].tolist() for batch in DatasetLoader([{"ids": [1, 2, 3, 4, 5]}], Packing(3, overflow="split"))]
+    [[[1, 2, 3]], [[4, 5, 0]]]
     """
 
     batch_size: int
@@ -35,20 +44,45 @@ class Packing(Strategy):
     sizes = ("pack_length", "batch_size")
 
     def __init__(
-        self, pack_length: int, *, batch_size: int = 1, key: Key | None = None, costliest_first: bool = False
+        self,
+        pack_length: int,
+        *,
+        batch_size: int = 1,
+        key: Key | None = None,
+        costliest_first: bool = False,
+        overflow: Overflow = "refuse",
     ) -> None:
         self.pack_length = size("pack_length", pack_length, MAX_PACK_LENGTH)
         self.batch_size = size("batch_size", batch_size)
         self.key = check_key(key, several=False)
         self.costliest_first = flag("costliest_first", costliest_first)
+        if overflow not in get_args(Overflow):
+            raise OptionError(f'overflow is {overflow!r}. Give "refuse", "truncate" or "split".', "overflow")
+        self.overflow = overflow
+
+    def kept(self, lengths: np.ndarray) -> np.ndarray:
+        cuts = self.overflow == "truncate" and lengths.max() > self.pack_length
+        return np.minimum(lengths, self.pack_length) if cuts else lengths
+
+    def pieces(self, keys: np.ndarray) -> Pieces | None:
+        if self.overflow == "refuse" or (lengths := checked_lengths(self, keys, whole=True)).max() <= self.pack_length:
+            return None
+        long = np.flatnonzero((lengths > self.pack_length) & (self.overflow == "split"))
+        further = (lengths[long].astype(np.int64) - 1) // self.pack_length
+        rows = np.append(np.arange(len(lengths)), long.repeat(further))
+        starts = np.append(np.zeros(len(lengths), dtype=np.int64), positions(1, further) * self.pack_length)
+        return Pieces(rows, starts, np.minimum(lengths[rows] - starts, self.pack_length))
 
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
-        lengths = checked_lengths(self, keys, whole=True)
-        check_fit(self, lengths, self.pack_length, "pack_length", "cut the rows", "pack_length")
+        lengths = self.kept(checked_lengths(self, keys, whole=True))
+        fix = 'give Packing overflow="truncate", which cuts such rows, or overflow="split", which loses nothing'
+        if self.overflow == "split":
+            fix = "use a loader or DataModule: a PlanSampler has only the rows' numbers, and cannot split them"
+        check_fit(self, lengths, self.pack_length, "pack_length", fix, "overflow")
         return Packs(lengths, self.pack_length, self.batch_size)
 
     def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
-        offsets = offsets_of(lengths[plan.order])
+        offsets = offsets_of(self.kept(lengths)[plan.order])
         batches = (offsets[start : stop + 1] for start, stop in pairwise(plan.bounds.tolist()))
         return np.array([len(fill_in_order(batch, self.pack_length)) - 1 for batch in batches]) * self.pack_length
 

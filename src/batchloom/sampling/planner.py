@@ -49,6 +49,13 @@ class Planner:
         return None if keys is None or keys.dtype == object or keys.min() < 0 else keys
 
     @cached_property
+    def lost(self) -> np.ndarray | None:
+        """How many positions the strategy cuts off each row, if it cuts any."""
+        if self.lengths is None or (kept := self.strategy.kept(self.lengths)) is self.lengths:
+            return None
+        return self.lengths - kept
+
+    @cached_property
     def digests(self) -> dict[str, str | None]:
         arrays = {"keys": self.keys, "weights": self.weights}
         return {name: None if array is None else digest(array) for name, array in arrays.items()}
@@ -95,7 +102,19 @@ class Planner:
         return replace(self, strategy=self.strategy.replace(**sizes), job=self.job._replace(world_size=leg.world_size))
 
     def caveats(self) -> list[str]:
-        """Describe how every epoch differs from giving each row once."""
+        """Describe how every epoch differs from giving each row once, and whole."""
+        return self._caveats_of_rows() + self._caveats_of_cuts()
+
+    def _caveats_of_cuts(self) -> list[str]:
+        if self.lost is None or self.lengths is None:
+            return []
+        lost, total = int(self.lost.sum()), int(self.lengths.sum())
+        return [
+            f"{np.count_nonzero(self.lost):,} of {self.rows:,} rows are cut to fit a pack, which loses {lost:,} of "
+            f'{total:,} positions ({lost / total:.1%}). With overflow="split", none is lost.'
+        ]
+
+    def _caveats_of_rows(self) -> list[str]:
         if self.weights is not None:
             return self._caveats_of_weights(self.weights)
         rows = len(self.grouping.plan(self._rng(0)).order) if self.varies else self.rows

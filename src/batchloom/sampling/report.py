@@ -22,6 +22,7 @@ class PlanReport:
     idle: float  # the share of the ranks' time spent waiting for each step's costliest batch
     dropped: int  # rows that do not appear
     repeated: int  # appearances after a row's first
+    truncated: int = 0  # positions that are cut off rows too long for a pack
 
 
 def report(plan: Plan, planner: Planner) -> PlanReport:
@@ -40,6 +41,7 @@ def report(plan: Plan, planner: Planner) -> PlanReport:
         idle=1 - work / float(slowest.sum() * world_size) if work else 0.0,
         dropped=planner.rows - distinct,
         repeated=len(plan.order) - distinct,
+        truncated=0 if planner.lost is None else int(planner.lost[plan.order].sum()),
     )
 
 
@@ -47,4 +49,4 @@ def _padding(plan: Plan, planner: Planner) -> float | None:
     if (lengths := planner.lengths) is None:
         return None
     positions = float(planner.strategy.positions(plan, lengths).sum())
-    return 1 - float(lengths[plan.order].sum()) / positions if positions else 0.0
+    return 1 - float(planner.strategy.kept(lengths)[plan.order].sum()) / positions if positions else 0.0

@@ -223,7 +223,7 @@ class TokenBudget(_ByLength):
         even_sizes: Whether to spread each bucket's rows evenly over its batches, and leave no row alone in one.
 
     >>> from batchloom import PlanSampler
-    >>> list(PlanSampler(TokenBudget(4.5), [1.5, 4.25, 1.25, 1.5]))
+    >>> list(PlanSampler(TokenBudget(4.5, num_buckets=2), [1.5, 4.25, 1.25, 1.5]))
     [[2, 0, 3], [1]]
     """
 

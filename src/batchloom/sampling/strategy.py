@@ -26,6 +26,14 @@ class Job(NamedTuple):
     seed: int = 0
 
 
+class Pieces(NamedTuple):
+    """Parts of rows, which take the rows' place. Each row's first has the row's number, and any further ones follow."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
 class Grouping(ABC):
     """A strategy applied to keys: what all epochs share."""
 
@@ -106,6 +114,14 @@ class Strategy(Options):
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
         """Check the keys, and fix what all epochs share. Data without keys gets zeros."""
         return _OwnPlans(self, keys)
+
+    def kept(self, lengths: np.ndarray) -> np.ndarray:
+        """Return the lengths as far as its batches have room for them."""
+        return lengths
+
+    def pieces(self, keys: np.ndarray) -> Pieces | None:
+        """Return what a loader must make of the rows, if any of them is to be cut or split."""
+        return None
 
     def positions(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         """Return how many positions each batch has, padding included."""
