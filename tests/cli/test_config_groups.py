@@ -1,4 +1,5 @@
 import csv
+import inspect
 import json
 import runpy
 import sys
@@ -8,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
+from lightning import LightningDataModule, LightningModule
 
 import batchloom
 import batchloom.conf
@@ -67,6 +70,18 @@ def test_each_file_builds_what_it_names(part, name):
     config = composed(f"data/{part}={name}", *path).data[part]
     built, named = instantiate(config, _convert_="all"), getattr(batchloom, config._target_.partition(".")[2])
     assert getattr(built, "func", type(built)) is named
+
+
+def test_every_option_has_its_key():
+    files = [yaml.safe_load(file.read_text()) for file in CONF.rglob("*.yaml")]
+    keys = {file["_target_"]: file for file in files if "_target_" in file}
+    # These are config groups, or objects that no setting can spell.
+    others = {"source", "sampler", "collate", "schema", "keys", "worker_init_fn", "train", "val", "test", "predict"}
+    kinds = (batchloom.Strategy, batchloom.Collate, batchloom.Source, LightningDataModule, LightningModule)
+    for name in batchloom.__all__:
+        kind = getattr(batchloom, name)
+        if isinstance(kind, type) and issubclass(kind, kinds) and kind not in (*kinds, batchloom.Group):
+            assert inspect.signature(kind).parameters.keys() - others <= keys[f"batchloom.{name}"].keys(), name
 
 
 @pytest.mark.parametrize("data", ["tensor", "dataset"])

@@ -11,7 +11,7 @@ import torch
 from lightning import Trainer
 
 from batchloom import Source, load_run
-from batchloom.cli import evaluate, predict
+from batchloom.cli import evaluate, inspect, predict
 from batchloom.cli.train import main
 
 MINE = """
@@ -76,6 +76,18 @@ class Faulty(Bare):
         return int("many")
 
 
+class Paired(Bare):
+    def loss(self, batch):
+        return F.cross_entropy(self.linear(batch[0]), batch[1])
+
+    def predict_step(self, batch):
+        return self.linear(batch[0]).argmax(1).numpy()
+
+
+def pair(batch):
+    return batch["numeric"], batch.get("target")
+
+
 class Wide(batchloom.ReferenceTask):
     def __init__(self, **settings):
         super().__init__(**settings | {"width": 8})
@@ -88,6 +100,11 @@ class Line(batchloom.Source):
     def splits(self):
         columns = {"numeric": self.x, "target": (self.x[:, 0] > 0).long()}
         return {"train": columns, "test": columns, "predict": {"numeric": self.x[[0, -1]]}}
+
+
+class Words(batchloom.Source):
+    def splits(self):
+        return {"train": {"input_ids": batchloom.Ragged.from_sequences([[1] * (2 + n % 30) for n in range(300)])}}
 """
 
 
@@ -107,7 +124,8 @@ def rows_of(path):
 
 def test_a_model_with_only_a_training_step_trains_and_predicts(train, own, refusal, capsys):
     assert list(train(*own("Bare"), "+model.lr=0.3")) == ["train_loss"]
-    assert "no validation_step" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "no validation_step" in said and "['numeric', 'categorical', 'target']" in said
     assert "--model mine.Bare" in refusal(predict.main, "run")
     assert "no test_step or validation_step" in refusal(evaluate.main, "run", "--model", "mine.Bare")
     predict.main(["run", "--model", "mine.Bare", "--keep", "kind", "--probabilities"])
@@ -122,6 +140,22 @@ def test_a_regression_is_predicted_in_the_files_units(train, own):
     train(*own("Bare"), "+model.outputs=1", "data.source.target=price")
     predict.main(["run", "--model", "mine.Bare", "--keep", "price", "-o", "out.parquet"])
     assert max(abs(float(price) - answer) for _, price, answer in duckdb.read_parquet("out.parquet").fetchall()) < 3
+
+
+def test_a_model_of_pairs_with_its_own_callbacks_trains_repeats_and_predicts(train, own, refusal):
+    transform = "data.transform={_target_: mine.pair, _partial_: true}"
+    assert transform in refusal(main, *own("Paired"), "data.transform=mine.pair")
+    bar = "lightning.pytorch.callbacks.TQDMProgressBar"
+    train(*own("Paired"), transform, f"+trainer.callbacks=[{{_target_: {bar}}}]", "trainer.enable_progress_bar=true")
+    named = ["model._target_=mine.Paired", "data.transform._target_=mine.pair"]
+    assert f"add trainer.callbacks.0._target_={bar}." in refusal(main, "repeat=run", *named)
+    predict.main(["run", "--model", "mine.Paired", "--allow", "mine.pair", "--keep", "kind"])
+    assert sum(row["prediction"] == row["kind"] for row in rows_of("predictions.csv")) > 0.9 * 301
+
+
+def test_token_ids_without_a_target_are_inspected(own, capsys):
+    inspect.main(["data/source=own", "data.source._target_=mine.Words", "data/collate=causal_lm"])
+    assert "Recommended: data/sampler=packing" in capsys.readouterr().out
 
 
 def test_monitor_chooses_the_best_weights(train, own, refusal):
@@ -191,6 +225,7 @@ def test_ranks_agree_on_the_best_weights_and_on_the_checkpoint_to_resume(shell, 
 
 def test_mistakes_with_your_own_model_are_named(own, refusal):
     assert "model._target_" in refusal(main, *own("Bare")[:-1])
+    assert "write +model.outputs=2" in refusal(main, *own("Bare"), "+model.lr=1", "model.lr=2", "model.outputs=2")
     assert "absent" in refusal(main, *own("Bare"), "model._target_=absent.Net")
     assert "Did you mean 'model.outputs'?" in refusal(main, *own("Bare"), "+model.output=2")
     line = MINE.splitlines().index('        return int("many")') + 1

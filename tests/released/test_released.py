@@ -59,6 +59,11 @@ def test_a_released_run_folder_repeats_and_resumes(run, how):
     assert metrics == pytest.approx(stored("results.json")["metrics"], abs=1e-5)
 
 
+def test_a_released_run_resumes_from_its_first_command_line(run):
+    train.main([*cases.RUN, "trainer.max_steps=-1", "hydra.run.dir=run", "ckpt_path=last"])
+    assert json.loads((run / "metrics.json").read_text()) == pytest.approx(stored("results.json")["metrics"], abs=1e-5)
+
+
 def test_a_released_run_folder_evaluates(run):
     evaluate.main(["run", "toy.csv", "--output", "scores.json"])
     assert set(json.loads((run.parent / "scores.json").read_text())) == {"test/accuracy", "test/loss"}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,11 +13,13 @@ from batchloom.sources.schema import Schema
 
 def answer_columns(predictions: Any, schema: Schema | None, every_class: bool) -> dict[str, list[Any]]:
     """`predictions` has one entry a row. With `every_class`, its "probabilities" become one column for each label."""
+    predictions = _as_tensor(predictions)
     if isinstance(predictions, Tensor):
         predictions = _read_tensor(predictions, schema)
     elif isinstance(predictions, tuple):
         predictions = {f"prediction_{number}": part for number, part in enumerate(predictions)}
     named = dict(predictions) if isinstance(predictions, Mapping) else {"prediction": predictions}
+    named = {name: _as_tensor(values) for name, values in named.items()}
     labels = schema.labels if schema else ()
     probabilities = named.pop("probabilities", None) if labels else None
     if every_class:
@@ -31,6 +34,10 @@ def answer_columns(predictions: Any, schema: Schema | None, every_class: bool) -
     if labels and "prediction" in named:
         named["prediction"] = _with_labels(named["prediction"], labels)
     return {str(name): _plain(name, values) for name, values in named.items()}
+
+
+def _as_tensor(values: Any) -> Any:
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" else values
 
 
 def _read_tensor(output: Tensor, schema: Schema | None) -> dict[str, Tensor]:

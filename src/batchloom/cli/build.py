@@ -5,16 +5,18 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from hydra.utils import instantiate, to_absolute_path
 from lightning import Callback, Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import batchloom
 from batchloom.cli.mistakes import no_such_setting
 from batchloom.sources.base import Source
+from batchloom.sources.schema import Schema
 
 _ANNOTATIONS = {str: ("str", "Literal"), float: ("float",), int: ("int", "float", "bool", "Literal")}
 _WANTED = {"bool": "true or false", "float": "a number", "int": "a whole number", "str": "a word"}
@@ -44,10 +46,19 @@ def build_source(data: Mapping[str, Any]) -> Source:
     return _build("data.source", data["source"])
 
 
+def schema_if_any(source: Source) -> Schema | None:
+    """A user's own model may read columns that no schema describes, such as token ids without a target."""
+    with suppress(ValueError, OSError):
+        return source.schema()
+    return None
+
+
 def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
     """Build any of the DataModules over the splits of `source`."""
     options = {name: value for name, value in data.items() if name != "source"}
     kind = options["_target_"]
+    if isinstance(name := options.get("transform"), str):
+        raise TypeError(f"To name a function, write 'data.transform={{_target_: {name}, _partial_: true}}'.")
     if kind not in ("batchloom.TensorDataModule", "batchloom.DatasetDataModule"):
         return _build("data", options, source=source)
     given = source.splits()
@@ -59,13 +70,16 @@ def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
 
 
 def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
-    """Build the Trainer, with the callbacks and plugins of `config` before the given ones."""
+    """Build the Trainer, with the callbacks and plugins of `config` before the given ones, and one progress bar."""
     _check_trainer(config)
     make = instantiate(config, _partial_=True, _convert_="all")
     check_arguments("trainer", make.func, make.keywords)
     for name in ("callbacks", "plugins"):
         own = make.keywords.get(name) or []
         objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
+    if config.get("enable_progress_bar", True) and not any(isinstance(c, ProgressBar) for c in objects["callbacks"]):
+        objects["callbacks"] += (bars := progress_bars())
+        objects["enable_progress_bar"] = bool(bars)
     if config.get("accelerator") == "auto" and "ddp" in str(config.get("strategy")) and MPSAccelerator.is_available():
         objects["accelerator"] = "cpu"  # Lightning would choose a Mac's GPU, and then refuse DDP on it.
     return make(**objects)

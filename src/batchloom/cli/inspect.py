@@ -1,7 +1,7 @@
 """batchloom-inspect."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,17 @@ from lightning import seed_everything
 from omegaconf import DictConfig
 
 from batchloom._checks import integer
-from batchloom.cli.build import build_datamodule, build_source
+from batchloom.cli.build import build_datamodule, build_source, schema_if_any
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.overrides import Config, resolved, run_with_overrides
+from batchloom.columns import tree
+from batchloom.columns.column import Column
+from batchloom.columns.rows import ragged_columns
 from batchloom.loaders.base import Loader
 from batchloom.sampling.compare import Comparison, compare_strategies
 from batchloom.sampling.picture import draw_comparison
 from batchloom.sampling.strategy import Strategy
 from batchloom.sources.base import Source
-from batchloom.sources.schema import Schema
 
 _KEYS = {"data", "seed", "ranks", "trainer", "plot"}
 _WITHOUT_PADDING = ("batchloom.Flat", "batchloom.Jagged", "batchloom.Graphs")
@@ -59,9 +61,10 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
     source = build_source(data)
     loader = build_datamodule(data, source).train_dataloader()
-    sampler, keys, rows = loader.sampler, _keys(loader, source.schema()), len(loader.dataset)
+    ragged = ragged_columns(source.splits()["train"])
+    sampler, keys, rows = loader.sampler, _keys(loader, ragged), len(loader.dataset)
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
-    strategies: dict[str, Strategy | None] = {} if _can_pack(data, source.schema()) else {"packing": None}
+    strategies: dict[str, Strategy | None] = {} if _can_pack(data, list(ragged.values())) else {"packing": None}
     planner = sampler.planner
     strategy = planner.strategy.for_trainer(planner.strategy.accumulate or accumulation)
     if "step_rows" in strategy.sizes:
@@ -81,12 +84,11 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     )
 
 
-def _keys(loader: Loader, schema: Schema) -> np.ndarray | None:
+def _keys(loader: Loader, ragged: Mapping[tree.Path, Column]) -> np.ndarray | None:
     """Return the lengths after any truncation or, as strings, the values that key buckets group by."""
-    ragged = [column.name for column in schema.inputs if column.ragged] + ["target"] * (schema.task == "tagging")
     strategy = loader.sampler.planner.strategy
     if strategy.matches_keys:
-        return loader.keys() if strategy.key in (None, *ragged) else loader.keys().astype(str)
+        return loader.keys() if strategy.key is None or (strategy.key,) in ragged else loader.keys().astype(str)
     return loader.lengths() if ragged else loader.sampler.planner.keys
 
 
@@ -94,14 +96,15 @@ def _collate(data: Config) -> str | None:
     return (data.get("collate") or {}).get("_target_")
 
 
-def _can_pack(data: Config, schema: Schema) -> bool:
-    aligned = schema.task == "tagging" or sum(column.ragged for column in schema.inputs) == 1
-    return aligned and _collate(data) is None
+def _can_pack(data: Config, ragged: Sequence[Column]) -> bool:
+    aligned = all(np.array_equal(column.row_lengths(), ragged[0].row_lengths()) for column in ragged[1:])
+    return aligned and _collate(data) in (None, "batchloom.CausalLM")
 
 
 def _labels(source: Source) -> Any:
-    schema = source.schema()
-    return np.array(schema.labels, dtype=object)[source.classes()] if schema.task == "classification" else None
+    if (schema := schema_if_any(source)) is None or schema.task != "classification":
+        return None
+    return np.array(schema.labels, dtype=object)[source.classes()]
 
 
 def _overrides(comparison: Comparison, data: Config) -> str:

@@ -81,7 +81,7 @@ def _cause(error: BaseException) -> str:
             f"Cannot read the override {error.override}. A value with =, ~, a space or a non-ASCII letter needs inner"
             " quotes, as in \"data.source.path='a=b.csv'\"."
         )
-    text = str(error).replace(", set env var HYDRA_FULL_ERROR=1 to see chained exception", "")
+    text = str(error)
     if _lacks_memory(error):
         return (
             "There is not enough memory. Lower the batch size or budget, or the model's size. For data larger than "

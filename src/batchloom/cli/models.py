@@ -1,11 +1,10 @@
 """Builds the model, which may be any LightningModule of the user's."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hydra.utils import instantiate, to_absolute_path
+from hydra.utils import instantiate
 from lightning import LightningModule
 
 from batchloom.cli.build import check_arguments
@@ -15,12 +14,6 @@ from batchloom.tasks.reference import ReferenceTask
 
 REFERENCE = "batchloom.ReferenceTask"
 Factory = Callable[..., LightningModule]
-
-
-def import_from_working_folder() -> None:
-    """Let modules in the working folder be found, as `python -m` does. Call it only once the user has named code."""
-    if (folder := to_absolute_path(".")) not in sys.path:
-        sys.path.insert(0, folder)
 
 
 def find_model(name: str) -> Factory:

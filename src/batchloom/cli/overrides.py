@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import ConfigCompositionException, HydraException
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
 from batchloom.cli.console import is_first_rank, say
 from batchloom.cli.mistakes import exit_on_mistake, no_such_setting
+from batchloom.cli.stored import foreign_targets
 
 Config = dict[str, Any]
 
@@ -54,21 +55,27 @@ def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str
             sys.argv[1:] = sorted(arguments, key=_is_override) + elsewhere
         try:
             hydra.main("pkg://batchloom.conf", config_name, version_base="1.3")(run)()
-        except ConfigCompositionException as error:
-            if not (unknown := re.match(r"Could not override '([^']+)'\.", str(error))):
-                raise
-            advice = f"{_SEE_HELP} Any other argument, such as one of the Trainer's, is added with a + in front."
-            raise no_such_setting(unknown[1], _known_settings(config_name, arguments), advice) from None
+        except ConfigCompositionException:
+            _refuse_unknown_settings(config_name, arguments)
+            raise
 
 
 def resolved(config: DictConfig, known: Collection[str]) -> Config:
-    """Return the settings as plain values, and refuse any that the command would ignore."""
+    """Return the settings as plain values, refuse any that the command would ignore, and let own code be found."""
     if unknown := [name for name in config if name not in known]:
         raise no_such_setting(str(unknown[0]), _keys(OmegaConf.to_container(config), skip=unknown), _SEE_HELP)
     if missing := sorted(set(known) - set(config)):
         raise ValueError(f"The command needs the setting {missing[0]!r}, so it cannot be removed.")
     settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    if foreign_targets(settings):
+        import_from_working_folder()
     return settings
+
+
+def import_from_working_folder() -> None:
+    """Let modules in the working folder be found, as `python -m` does. Call it only once the user has named code."""
+    if (folder := to_absolute_path(".")) not in sys.path:
+        sys.path.insert(0, folder)
 
 
 def overridden(key: str) -> bool:
@@ -99,11 +106,18 @@ def named_folder(config: Config) -> Path | None:
     return path / str(running.sweep.subdir) if sweeps else path
 
 
-def _known_settings(config_name: str, arguments: Sequence[str]) -> list[str]:
-    with suppress(HydraException), hydra.initialize_config_module("batchloom.conf", version_base="1.3"):
+def _refuse_unknown_settings(config_name: str, arguments: Sequence[str]) -> None:
+    """Name the first override of a key that the chosen files lack, and that no other override adds."""
+    with hydra.initialize_config_module("batchloom.conf", version_base="1.3"):
         config = hydra.compose(config_name, list(filter(chooses_a_file, arguments)))
-        return [*_GROUPS, *_keys(OmegaConf.to_container(config))]
-    return []
+    known = [*_GROUPS, *_keys(OmegaConf.to_container(config))]
+    words = {word.partition("=")[0]: word for word in filter(_is_override, arguments)}
+    for key, word in words.items():
+        if key.startswith(("+", "~", "hydra.", "hydra/")) or f"+{key}" in words:
+            continue
+        if not any(f"{other}.".startswith(f"{key}.") for other in known):
+            advice = f"{_SEE_HELP} To add an argument of your model or of the Trainer, write +{word}."
+            raise no_such_setting(key, known, advice) from None
 
 
 def _keys(config: Any, skip: Collection[Any] = ()) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """batchloom-predict."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from batchloom import ReferenceTask
 from batchloom.cli.answers import answer_columns
 from batchloom.cli.arguments import make_parser, open_run
+from batchloom.cli.build import schema_if_any
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.tables import choose_writer
-from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
 
 DESCRIPTION = """\
@@ -49,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         run = open_run(options)
         run.check_output(options.output, options.file)
         source = run.source.for_file(options.file, "predict")
-        schema = _schema_if_any(source)
+        schema = schema_if_any(source)
         _prepare(run.model, schema, options.probabilities)
         kept = source.input_values(options.keep) if options.keep else {}
         datamodule = run.datamodule(source, "predict", options.batch_size)
@@ -62,15 +61,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         say(f"Wrote {rows:,} predictions to {options.output}")
 
 
-def _schema_if_any(source: Source) -> Schema | None:
-    with suppress(ValueError, OSError):  # A user's own model may read columns that no schema describes.
-        return source.schema()
-    return None
-
-
 def _prepare(model: LightningModule, schema: Schema | None, every_class: bool) -> None:
-    if not (is_overridden("predict_step", model) or is_overridden("forward", model)):
-        raise ValueError(f"{type(model).__name__} has no predict_step or forward. Add one that takes a batch.")
+    if not is_overridden("predict_step", model):
+        if not is_overridden("forward", model):
+            raise ValueError(f"{type(model).__name__} has no predict_step or forward. Add one that takes a batch.")
+        say("The model has no predict_step, so its forward gets each whole batch. If it takes less, add that step.")
     if every_class and (schema is None or schema.task != "classification"):
         raise ValueError("--probabilities needs one class a row, but this run is no classification. Leave it out.")
     if isinstance(model, ReferenceTask):

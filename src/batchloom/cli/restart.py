@@ -41,7 +41,7 @@ def choose_config(arguments: Sequence[str]) -> str:
             )
     settings = {name: stored.get(name) for name in (*_SETTINGS, *_LATER_SETTINGS)}
     named = [word.partition("._target_=")[2] for word in arguments]
-    check_stored(settings, folder.config, named, "KEY._target_={}, where KEY is its place, such as model")
+    check_stored(settings, folder.config, named, "{key}={target}")
     node = {"defaults": ["command", "_self_"], **with_defaults(settings), "ckpt_path": None, "repeat": None}
     ConfigStore.instance().store("batchloom_repeat", node)
     return "batchloom_repeat"

@@ -7,25 +7,29 @@ from typing import Any
 import batchloom
 
 _PLAIN = (type(None), bool, int, float, str)
+_HARMLESS = ("lightning.Trainer", "batchloom.collate_with_padding")
 
 
 def check_stored(config: Any, origin: object, allowed: Collection[str], how: str) -> None:
-    """Refuse settings that would run code other than ours or the `allowed` names. `how` to allow one has a {}."""
-    for target in foreign_targets(config):
+    """Refuse settings that would run code other than ours or the `allowed` names.
+
+    `how` says how to allow one, with the fields {key} and {target}.
+    """
+    for key, target in foreign_targets(config):
         if target not in allowed:
             raise ValueError(
                 f"{origin} asks to run {target!r}, which is not one of batchloom's classes. Stored settings run other "
-                f"code only where you name it. If you trust it, add {how.format(target)}."
+                f"code only where you name it. If you trust it, add {how.format(key=key, target=target)}."
             )
-    for value in _walk(config):
+    for _, value in _walk(config):
         if isinstance(value, str) and "${" in value:
             raise ValueError(f"{origin} holds the interpolation {value!r}, but stored settings must be plain values.")
 
 
-def foreign_targets(config: Any) -> list[str]:
-    targets = [str(node["_target_"]) for node in _walk(config) if isinstance(node, Mapping) and "_target_" in node]
-    harmless = ("lightning.Trainer", "batchloom.collate_with_padding")
-    return [target for target in targets if target not in harmless and _our_class(target) is None]
+def foreign_targets(config: Any) -> list[tuple[str, str]]:
+    """Return the dotted key and the value of each `_target_` that is not ours."""
+    targets = [(".".join(path), str(value)) for path, value in _walk(config) if path[-1:] == ("_target_",)]
+    return [(key, name) for key, name in targets if name not in _HARMLESS and _our_class(name) is None]
 
 
 def with_defaults(config: Any) -> Any:
@@ -40,11 +44,11 @@ def with_defaults(config: Any) -> Any:
     return filled
 
 
-def _walk(config: Any) -> Iterator[Any]:
-    yield config
+def _walk(config: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield path, config
     if isinstance(config, Mapping | list | tuple):
-        for value in config.values() if isinstance(config, Mapping) else config:
-            yield from _walk(value)
+        for name, value in config.items() if isinstance(config, Mapping) else enumerate(config):
+            yield from _walk(value, (*path, str(name)))
 
 
 def _our_class(target: str) -> type | None:

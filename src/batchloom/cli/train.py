@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,13 @@ from batchloom import SeedEachStep, SyntheticGraphs
 from batchloom._checks import integer
 from batchloom._files import write_metrics
 from batchloom.cli import models, restart
-from batchloom.cli.build import build_datamodule, build_source, build_trainer, progress_bars, with_absolute_paths
+from batchloom.cli.build import build_datamodule, build_source, build_trainer, with_absolute_paths
 from batchloom.cli.checkpoints import CheckpointFiles, hash_training_rows, read_checkpoint
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides
 from batchloom.cli.recorder import Recorder
 from batchloom.cli.reference_checks import check_collate
 from batchloom.cli.run_folder import RunFolder
-from batchloom.cli.stored import foreign_targets
 from batchloom.columns.rows import count_rows
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
@@ -56,8 +55,6 @@ def _train(config: Config, folder: RunFolder) -> None:
     if not continues:
         folder.check_free(may_be_begun=start_or_resume)
 
-    if foreign_targets(config):
-        models.import_from_working_folder()
     factory = models.find_model(config["model"]["_target_"])
     config["model"] = models.without_reference_settings(config["model"], factory)
     source, facts = _source(config, resume, continues)
@@ -114,12 +111,10 @@ def _trainer(config: Config, folder: RunFolder, source: Source, facts: dict[str,
     if "train" not in source.splits():
         raise ValueError(f'{type(source).__name__} has no split called "train". It has {list(source.splits())}.')
     record = {"config": config, "source": source.state_dict(), "training_rows": hash_training_rows(source), **facts}
-    bars = progress_bars() if config["trainer"].get("enable_progress_bar", True) else []
     return build_trainer(
         config["trainer"],
         default_root_dir=folder.path,
-        enable_progress_bar=bool(bars),
-        callbacks=[SeedEachStep(), Recorder(folder, config, facts), *bars],
+        callbacks=[SeedEachStep(), Recorder(folder, config, facts)],
         plugins=[CheckpointFiles(record)],
     )
 
@@ -132,6 +127,8 @@ def _introduce(source: Source, schema: Schema | None) -> None:
     classes = f" with {len(schema.labels)} labels" if schema and schema.labels else ""
     synthetic = " of synthetic data" if isinstance(source, SyntheticGraphs) else ""
     say(f"{task}{synthetic}{classes}. Rows: {rows}.")
+    if schema is None and isinstance(columns := source.splits()["train"], Mapping):
+        say(f"The batches are made from a dict of the columns {list(columns)}.")
 
 
 def _evaluate(

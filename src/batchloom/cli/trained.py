@@ -12,7 +12,8 @@ from batchloom import Flat, Group, LengthBuckets, Pad, ReferenceTask, SourceData
 from batchloom._checks import optional_integer
 from batchloom.cli.build import build_datamodule, build_source, is_path, progress_bars
 from batchloom.cli.checkpoints import find_checkpoint, hash_training_rows, read_checkpoint
-from batchloom.cli.models import REFERENCE, Factory, build_model, find_model, import_from_working_folder
+from batchloom.cli.models import REFERENCE, Factory, build_model, find_model
+from batchloom.cli.overrides import import_from_working_folder
 from batchloom.cli.reference_checks import padding_of
 from batchloom.cli.run_folder import RunFolder
 from batchloom.cli.stored import check_stored
@@ -126,7 +127,7 @@ class TrainedRun:
         )
 
     def _checked(self, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        check_stored(settings, self.path, self._allow, "--allow {0} or, in Python, allow=[{0!r}]")
+        check_stored(settings, self.path, self._allow, "--allow {target} or, in Python, allow=[{target!r}]")
         return settings
 
     def _restore(self, checkpoint: dict[str, Any], factory: Factory | None) -> LightningModule:

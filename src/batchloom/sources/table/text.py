@@ -36,9 +36,8 @@ class Text:
                         raise ValueError(
                             f"Line {number} of {self.path} passes the limit of {len(line):,} bytes. Shorten it."
                         )
-                    line = line.removeprefix(
-                        "\ufeff"
-                    )  # Files that were joined end to end each bring a byte-order mark.
+                    # Files that were joined end to end each bring a byte-order mark.
+                    line = line.removeprefix("\ufeff")
                     if self.aligned:
                         line = "\t".join(_ALIGNED_CELL.findall(line)) + "\n"
                     yield line if line.strip(" \n") else "\n"
