@@ -230,5 +230,5 @@ class _Cut(View):
         self._max_length = max_length
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts, lengths = self._column.locate(rows)
+        starts, lengths = self.viewed.locate(rows)
         return starts, lengths if self._max_length is None else np.minimum(lengths, self._max_length)

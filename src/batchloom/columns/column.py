@@ -196,20 +196,20 @@ class View(Column):
     """A column over the values of another. It has the same rows, unless a subclass says otherwise."""
 
     def __init__(self, column: Column) -> None:
-        self.kind, self._column = column.kind, column
+        self.kind, self.viewed = column.kind, column
 
     def __len__(self) -> int:
-        return len(self._column)
+        return len(self.viewed)
 
     @property
     def parts(self) -> Sequence[Array]:
-        return self._column.parts
+        return self.viewed.parts
 
     def part_bounds(self) -> np.ndarray:
-        return self._column.part_bounds()
+        return self.viewed.part_bounds()
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._column.locate(rows)
+        return self.viewed.locate(rows)
 
 
 class Picked(View):
@@ -223,7 +223,7 @@ class Picked(View):
         return len(self._rows)
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._column.locate(self._rows.take(rows))
+        return self.viewed.locate(self._rows.take(rows))
 
 
 def row_numbers(rows: Any, count: int) -> np.ndarray:

@@ -122,11 +122,10 @@ def _stored_again(dataset: Any, name: str, within: tree.Path) -> Column:
     return tree.leaves(_stored(dataset, name, (), _rows_in_use(dataset)))[within]
 
 
-def stored_keys(dataset: Any, name: Any) -> np.ndarray | None:
+def stored_keys(dataset: Any, name: str) -> np.ndarray | None:
     """Return the keys that a scan of a Hugging Face dataset's column would find, or None if only a scan can tell."""
-    if not is_a(dataset, "datasets.Dataset") or _reads_its_own_way(dataset):
-        return None
-    if dataset.format["type"] not in (None, "numpy", "torch") or name not in _shown(dataset):
+    plain = dataset.format["type"] in (None, "numpy", "torch") and not dataset.format["format_kwargs"]
+    if not plain or _reads_its_own_way(dataset) or name not in _shown(dataset):
         return None
     from batchloom.columns import arrow
 

@@ -1,6 +1,7 @@
 """`DatasetLoader`: planned batches of any map-style dataset."""
 
 from collections.abc import Callable, Iterable, Sized
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -11,11 +12,12 @@ from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.fetcher import Fetcher
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.keys import RowKeys, find_keys, probed_keys, probed_rows
+from batchloom.loaders.scanning import scan_with
 from batchloom.loaders.transfer import pin
 from batchloom.loaders.transform import Transform
 from batchloom.loaders.workers import Workers
 from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import PerRow, as_keys, dataset_length
+from batchloom.sampling.keys import PerRow, as_keys, dataset_length, scan
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.strategy import Strategy
 
@@ -104,7 +106,8 @@ class DatasetLoader(Loader):
             probed = probed_keys(self.dataset, self.key_for(None))
             if probed is None or probed.min() == probed.max():  # images, say, which would take long to read
                 return None
-        return find_keys(self.dataset, self.key_for(strategy.key))
+        key = self.key_for(strategy.key)
+        return find_keys(self.dataset, key, scan if self._in_memory else partial(scan_with, self._workers))
 
     @property
     def _in_memory(self) -> bool:

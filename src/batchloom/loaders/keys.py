@@ -14,10 +14,13 @@ from batchloom.columns import tree
 from batchloom.columns.column import as_column
 from batchloom.columns.gather import Selection, gather_dense
 from batchloom.columns.rows import Rows, ragged_columns
+from batchloom.columns.tables import is_a, stored_keys
 from batchloom.sampling.keys import Key, as_keys, field_of, key_function, keys_of_rows, read_each, scan
 from batchloom.sampling.randomness import Seeded
 
 _PROBED_ROWS = 64
+
+Scan = Callable[[Any, Callable[[Any], Any]], np.ndarray]  # of a dataset, with a function of a sample
 
 
 @dataclass(eq=False)
@@ -29,15 +32,26 @@ class RowKeys:
     checked: dict[Any, bool] = field(default_factory=dict)  # whether they are a field's lengths
 
 
-def find_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
-    """Return each row's key, or None if `key` is None and the data has no default. Columns need no scan."""
+def find_keys(dataset: Any, key: Key | None, scan: Scan = scan) -> np.ndarray | None:
+    """Return each row's key, or None if `key` is None and the data has no default. Columns and Arrow need no `scan`."""
     if isinstance(dataset, Rows) and isinstance(key, tuple):
         columns: list[Any] = [find_keys(dataset, each) for each in key]
         return np.column_stack(columns)
     if isinstance(dataset, Rows) and not (callable(key) or isinstance(key, tuple)):
         return _column_keys(dataset, key)
+    if is_a(dataset, "datasets.Dataset") and (stored := _arrow_keys(dataset, key)) is not None:
+        return as_keys(stored)
     function = _function_for(dataset, key)
     return None if function is None else scan(dataset, function)
+
+
+def _arrow_keys(dataset: Any, key: Key | None) -> np.ndarray | None:
+    if isinstance(key, tuple):
+        columns: list[Any] = [_arrow_keys(dataset, each) for each in key]
+        return None if any(column is None for column in columns) else np.column_stack(columns)
+    if key is None and len(path := _first_sequence(read_rows(dataset, [0])[0]) or ()) == 1:
+        key = path[0]
+    return stored_keys(dataset, key) if isinstance(key, str) else None
 
 
 def named_axes(collate: CollateLike | None) -> list[Axes]:
@@ -103,8 +117,15 @@ def _column_keys(rows: Rows, key: str | int | None) -> np.ndarray | None:
     return as_keys(next(gather_dense(column, Selection(np.arange(len(rows)), np.array([0, len(rows)])))))
 
 
+def _first_sequence(sample: Any) -> tree.Path | None:
+    return next((path for path, each in split_fields([sample]).items() if each.rank), None)
+
+
+def _length_at(path: tree.Path, sample: Any) -> int:
+    return len(reduce(lambda node, name: (tree.fields(node) or {})[name], path, sample))
+
+
 def _default_key(sample: Any) -> Callable[[Any], Any] | None:
-    path = next((path for path, each in split_fields([sample]).items() if each.rank), None)
-    if path is not None:
-        return lambda sample: len(reduce(lambda node, name: (tree.fields(node) or {})[name], path, sample))
+    if (path := _first_sequence(sample)) is not None:
+        return partial(_length_at, path)
     return key_function("num_nodes") if hasattr(sample, "num_nodes") else None

@@ -1,7 +1,8 @@
 """Reading a dataset's batches in the workers of a torch DataLoader."""
 
+import copy
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from batchloom._checks import flag, integer, optional_integer
 from batchloom.columns.arrays import host_view
-from batchloom.loaders.fetcher import Fetcher, Task
+from batchloom.loaders.fetcher import Task
 from batchloom.loaders.transfer import pin
 
 _PIPE_BYTES = 256 * 1024
@@ -47,7 +48,22 @@ class Workers:
             raise ValueError(f"multiprocessing_context is {context!r}. Give one of {methods}.")
         self._idle: DataLoader[Any] | None = None
 
-    def run(self, fetcher: Fetcher, tasks: Iterable[Task], pinned: bool) -> Iterator[Any]:
+    @property
+    def forks(self) -> bool:
+        """Whether workers inherit this process's objects, and need no pickle of them."""
+        context = self._options["multiprocessing_context"]
+        method = context.get_start_method() if isinstance(context, BaseContext) else context
+        default = torch.multiprocessing.get_start_method(allow_none=True)
+        return (method or default or torch.multiprocessing.get_all_start_methods()[0]) == "fork"
+
+    def for_one_pass(self) -> "Workers":
+        """Return the same options, for workers that end with their pass."""
+        other = copy.copy(self)
+        other._options = {**self._options, "persistent_workers": False}
+        return other
+
+    def run(self, fetcher: Dataset[Any], tasks: Iterable[Task], pinned: bool) -> Generator[Any, None, None]:
+        """Yield `fetcher[task]` for each task. In a worker, the user's code sees `fetcher.dataset` as its dataset."""
         # A pass takes the workers for itself: a second one at the same time would restart them under the first.
         loader, self._idle = self._idle, None
         if loader is None:

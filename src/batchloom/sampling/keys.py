@@ -1,7 +1,8 @@
 """Keys and weights: the one value per row that a plan is made from."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ OneKey = Callable[[Any], Any] | str | int
 Key = OneKey | tuple[OneKey, ...]
 PerRow = Sequence[Any] | np.ndarray | Tensor  # one value for each row
 
-_SCAN_BLOCK = 64
+SCAN_BLOCK = 64
 
 
 def check_key(key: Any, *, several: bool = True) -> Key | None:
@@ -58,9 +59,16 @@ def length_or_value(value: Any) -> Any:
 
 def key_function(key: Key) -> Callable[[Any], Any]:
     if isinstance(key, tuple):
-        functions = [key_function(each) for each in key]
-        return lambda sample: [function(sample) for function in functions]
-    return key if callable(key) else lambda sample: length_or_value(field_of(sample, key))
+        return partial(_each_key, [key_function(each) for each in key])
+    return key if callable(key) else partial(_field_key, key)  # no lambda, as it may be sent to a worker
+
+
+def _each_key(functions: list[Callable[[Any], Any]], sample: Any) -> list[Any]:
+    return [function(sample) for function in functions]
+
+
+def _field_key(key: str | int, sample: Any) -> Any:
+    return length_or_value(field_of(sample, key))
 
 
 def dataset_length(dataset: Any) -> int:
@@ -126,20 +134,27 @@ def keys_of_rows(dataset: Any, function: Callable[[Any], Any], rows: list[int]) 
 
 
 def scan(dataset: Any, function: Callable[[Any], Any], rows: np.ndarray | None = None) -> np.ndarray:
-    """Read a dataset, or some of its rows, and return their keys. A scan that takes a while shows its progress."""
+    """Read a dataset, or some of its rows, and return their keys."""
+    chosen = range(len(dataset)) if rows is None else rows.tolist()
+    blocks = (keys_of_rows(dataset, function, block) for block in scan_blocks(chosen))
+    # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
+    return Seeded()(0, collect_keys, blocks, len(chosen))
+
+
+def scan_blocks(rows: Sequence[int]) -> Iterator[list[int]]:
+    return (list(rows[start : start + SCAN_BLOCK]) for start in range(0, len(rows), SCAN_BLOCK))
+
+
+def collect_keys(blocks: Iterable[list[Any]], total: int) -> np.ndarray:
+    """Join the keys of blocks of rows. A scan that takes a while shows its progress."""
     from tqdm.auto import tqdm
 
-    chosen = range(len(dataset)) if rows is None else rows.tolist()
-
-    def found() -> Iterator[Any]:
-        with tqdm(total=len(chosen), desc="Reading keys", unit="row", delay=0.5) as progress:
-            for start in range(0, len(chosen), _SCAN_BLOCK):
-                block = list(chosen[start : start + _SCAN_BLOCK])
-                yield from keys_of_rows(dataset, function, block)
-                progress.update(len(block))
-
-    # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
-    return as_keys(Seeded()(0, list, found()))
+    keys: list[Any] = []
+    with tqdm(total=total, desc="Reading keys", unit="row", delay=0.5) as progress:
+        for block in blocks:
+            keys += block
+            progress.update(len(block))
+    return as_keys(keys)
 
 
 def _plain(key: Any) -> Any:
