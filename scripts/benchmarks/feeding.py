@@ -61,6 +61,7 @@ def prefetch(settings: Settings) -> None:
         "DataLoader, pad_sequence": DataLoader(
             samples, batch_sampler=batches, collate_fn=pad_and_label, pin_memory=pin
         ),
+        "a list of finished batches": [[part.to(device) for part in batch] for batch in plain],
     }
     shares: dict[str, list[float]] = {who: [] for who in loaders}
     for _ in range(min(settings.rounds, 5)):

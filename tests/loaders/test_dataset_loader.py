@@ -88,7 +88,7 @@ def test_augmentation_differs_by_row_epoch_and_rank_and_leaves_global_state_alon
         return torch.get_rng_state().tolist(), pickle.dumps(np.random.get_state()), random.getstate()
 
     np.random.seed(0)
-    np.random.normal()  # leaves a spare draw in the state
+    np.random.normal(), random.gauss()  # each leaves a spare draw in its state
     before = state()
     loaders = [augmented(rank=rank, world_size=2) for rank in range(2)]
     noise = torch.cat([batch["noise"] for loader in loaders * 2 for batch in loader])

@@ -1,5 +1,7 @@
 """Seeds, and a way to run the user's random code on a seed of ours without moving the global state."""
 
+import _random
+import ctypes
 import os
 import random
 from collections.abc import Callable
@@ -12,6 +14,13 @@ import torch
 from batchloom._checks import integer
 
 T = TypeVar("T")
+
+# `random.getstate` makes 625 integers, which with `setstate` takes as long as a small batch. In CPython the generator's
+# C struct is its header, an index and 624 words, with no pointer among them, so those bytes are copied instead.
+_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON_STATE = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
+    id(_PYTHON) + object.__basicsize__
+)
 
 
 class Stream(IntEnum):
@@ -66,7 +75,7 @@ class Seeded:
         self._small_bits = np.random.PCG64(0)
 
     def __call__(self, seed: int, function: Callable[..., T], *args: Any) -> T:
-        torch_state, python_state = torch.default_generator.get_state(), random.getstate()
+        torch_state, python_state = torch.default_generator.get_state(), (_PYTHON_STATE.raw, _PYTHON.gauss_next)
         # Copying numpy's state takes as long as a small batch, so its generator is swapped instead. A swap forgets
         # the spare normal draw, which is quick to look at only while a generator with a small state stands in.
         bits = np.random.mtrand.get_bit_generator()
@@ -78,7 +87,7 @@ class Seeded:
             return function(*args)
         finally:
             torch.default_generator.set_state(torch_state)
-            random.setstate(python_state)
+            _PYTHON_STATE.raw, _PYTHON.gauss_next = python_state
             np.random.mtrand.set_bit_generator(bits)
             if spare["has_gauss"]:
                 np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
