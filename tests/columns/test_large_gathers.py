@@ -1,8 +1,14 @@
+import gc
+import tracemalloc
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
+from columns.plain import numbers, ragged
 
 import batchloom as bl
+from batchloom import iter_batches
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -34,3 +40,15 @@ def test_large_batches_are_the_same_on_two_threads(dtype):
         torch.set_num_threads(1)
     assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in expected]
     assert all(batch.untyped_storage().nbytes() == batch.nbytes for batch in batches)
+
+
+@pytest.mark.parametrize("longest", [1, 40, 3000])
+def test_a_kept_batch_holds_on_to_little_memory(gather_form, longest):
+    lengths = np.random.default_rng(0).integers(1, longest + 1, 300_000 // longest)
+    data = ragged(numbers(int(lengths.sum()), 3), lengths), numbers(len(lengths), longest)
+    tracemalloc.start()
+    kept = next(islice(iter_batches(data, 8, shuffle=True), 5, None))
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert sum(tensor.nbytes for tensor in kept) < held < 2 * 512_000
