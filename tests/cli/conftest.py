@@ -76,10 +76,10 @@ def started():
 def shell(started):
     """Run a command line to its end, and return what it printed."""
 
-    def run(*command):
+    def run(*command, status=0):
         with started(*command) as process:
-            said, _ = process.communicate(timeout=600)
-        assert process.returncode == 0, said
+            said, _ = process.communicate(timeout=240)
+        assert process.returncode == status, said
         return said
 
     return run

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -62,13 +63,17 @@ class Unsynced(Bare):
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", float(self.current_epoch if self.global_rank else -self.current_epoch), batch_size=1)
 
+    def on_train_batch_start(self, batch, batch_idx):
+        if (self.global_rank, self.current_epoch, batch_idx) == (1, 3, 2):
+            signal.raise_signal(signal.SIGTERM)
+
 
 class Stopped(Validated):
     stop_at = None
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.global_step == Stopped.stop_at:
-            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+            signal.raise_signal(signal.SIGTERM)
 
 
 class Faulty(Bare):
@@ -204,21 +209,25 @@ def test_a_source_of_your_own_serves_every_command(train, own, refusal):
 
 
 def test_one_command_line_starts_and_resumes_a_terminated_run(train, own, capsys):
-    line = [*own("Stopped"), "ckpt_path=last"]
-    unbroken = train(*line, folder="unbroken")
-    sys.modules["mine"].Stopped.stop_at = 20
-    with pytest.raises(SystemExit) as stopped:
-        train(*line)
-    assert stopped.value.code == 143 and str(Path("run/checkpoints/last.ckpt")) in capsys.readouterr().err
-    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 21 and not Path("run/metrics.json").exists()
+    line = [*own("Stopped"), "ckpt_path=last", "trainer.accumulate_grad_batches=2"]
+    handler, unbroken = signal.getsignal(signal.SIGTERM), train(*line, folder="unbroken")
+    for step in (10, 15):  # in mid-epoch, and in an epoch's last step
+        sys.modules["mine"].Stopped.stop_at = step
+        with pytest.raises(SystemExit) as stopped:
+            train(*line)
+        assert stopped.value.code == 143 and str(Path("run/checkpoints/last.ckpt")) in capsys.readouterr().err
+        assert torch.load("run/checkpoints/last.ckpt")["global_step"] == step + 1
+    assert not Path("run/metrics.json").exists() and signal.getsignal(signal.SIGTERM) is handler
     assert train(*line) == train(*line) == unbroken
 
 
-def test_ranks_agree_on_the_best_weights_and_on_the_checkpoint_to_resume(shell, own):
+def test_ranks_agree_on_the_best_weights_the_checkpoint_to_resume_and_the_step_to_stop_at(shell, own):
     line = ["batchloom-train", *own("Unsynced"), "trainer=ddp", "trainer.accelerator=cpu", "ckpt_path=last"]
     line.append("hydra.run.dir=run_${seed}")
     shell(*line, "trainer.strategy=ddp_fork", "trainer.max_epochs=2")
-    assert "Resuming from" in shell(*line, "trainer.max_epochs=3")
+    said = shell(*line, status=143)
+    assert "Resuming from" in said and "To resume from" in said and "Traceback" not in said
+    assert torch.load("run_0/checkpoints/last.ckpt")["global_step"] == 3 * 8 + 3
     assert [epoch["epoch"] for epoch in rows_of("run_0/history.csv")] == ["0", "1", "2"]
     assert torch.load("run_0/checkpoints/best.ckpt")["epoch"] == 2
 

@@ -16,6 +16,7 @@ from batchloom._checks import integer
 from batchloom.cli.console import say
 from batchloom.cli.monitor import Monitor, Score
 from batchloom.cli.run_folder import RunFolder
+from batchloom.cli.stopping import Termination
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Recorder(Checkpoint):
         self._folder, self._config, self._facts = folder, config, facts
         self._monitor = Monitor(config["monitor"], config["monitor_mode"])
         self._every = integer("checkpoint_every", config["checkpoint_every"])
-        self._begun = False
+        self._begun, self._termination = False, Termination()
         self.history: list[dict[str, float]] = []
         self.best_score: Score | None = None
         self.best_weights: dict[str, Any] = {}
@@ -54,6 +55,7 @@ class Recorder(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = self._saved_step = trainer.global_step
+        self._termination.listen()
         self._clock = _clock()
 
     def on_train_batch_end(
@@ -64,13 +66,14 @@ class Recorder(Checkpoint):
         self._begin(trainer)
         self.mid_epoch = batch_idx + 1 < trainer.num_training_batches
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
-        # Ranks get a signal at different moments, and one that saved alone would wait for the others.
-        terminated = trainer.received_sigterm and trainer.world_size == 1
+        terminated = self.mid_epoch and stepped and self._termination.requested(trainer)
         due = terminated or self._step - self._saved_step >= self._every
         stops = trainer.should_stop or self._step == trainer.max_steps
         # A resumed run would lose the gradients of an open accumulation window.
         if self.mid_epoch and (stops or (stepped and due)):
             self._save_last(trainer)
+        if terminated:
+            self._termination.stop(trainer)
         self._clock = _clock()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -107,6 +110,8 @@ class Recorder(Checkpoint):
         # Where a stop cut the epoch short, keep the batch's checkpoint: its history lacks this partial epoch.
         if not self.mid_epoch:
             self._save_last(trainer)
+            if self._termination.requested(trainer):
+                self._termination.stop(trainer)
         self._clock = _clock()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,14 +1,11 @@
 """batchloom-train."""
 
-import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule, LightningModule, Trainer, seed_everything
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
@@ -23,6 +20,7 @@ from batchloom.cli.overrides import Config, overridden, resolved, run_with_overr
 from batchloom.cli.recorder import Recorder
 from batchloom.cli.reference_checks import check_collate
 from batchloom.cli.run_folder import RunFolder
+from batchloom.cli.stopping import saying_how_to_resume
 from batchloom.columns.rows import count_rows
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
@@ -71,7 +69,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if is_first_rank() and not continues:
         folder.claim(may_be_begun=start_or_resume)
     say(f"Resuming from {resume}, and recording in {folder.path}" if resume else f"Recording in {folder.path}")
-    with _saying_how_to_resume(folder):
+    with saying_how_to_resume(folder):
         try:
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
         finally:
@@ -152,21 +150,3 @@ def _evaluate(
         for name, value in scores.items()
     }
     return metrics or in_training
-
-
-@contextmanager
-def _saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
-    """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success."""
-    try:
-        yield
-    except SystemExit as stop:
-        advice = "It has no checkpoint to resume from."
-        if folder.last.exists():
-            advice = (
-                f"To resume from {folder.last}, add ckpt_path=last hydra.run.dir={folder.path} to the same command."
-            )
-        if is_first_rank():
-            print(f"The run was stopped before its end. {advice}", file=sys.stderr)
-        if isinstance(stop, SIGTERMException):
-            raise SystemExit(128 + signal.SIGTERM) from None
-        raise
