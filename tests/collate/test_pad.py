@@ -22,7 +22,8 @@ def by_a_loop(rows, options):
 
 
 @pytest.mark.parametrize("features", [(), (2,), (3, 2)])
-@pytest.mark.parametrize("convert", ["tensor", "requires_grad", "reversed_numpy", "big_endian_numpy", "list"])
+@pytest.mark.parametrize("convert", [*HOLDERS, "list"])
+@pytest.mark.usefixtures("gather_form")
 def test_samples_are_padded_as_by_a_loop(convert, features):
     rng, hold = np.random.default_rng(0), HOLDERS.get(convert, torch.Tensor.tolist)
     for _ in range(20):
@@ -53,12 +54,22 @@ def test_wide_frames_are_padded_as_by_a_loop(side):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.usefixtures("gather_form")
 def test_every_dtype_takes_a_pad_value(dtype):
     for features in ((), (2,)):
         rows = sequences([2, 0, 3], *features, dtype=dtype)
         pad, want = Pad(1, side="left", max_length=2), padded(rows, 1, side="left", max_length=2)
         assert_same(pad(rows), want)
         assert_same(list(TensorLoader(Ragged.from_sequences(rows), StandardBatches(3), collate=pad)), [want])
+
+
+@pytest.mark.usefixtures("gather_form")
+def test_frames_that_are_held_in_different_ways_are_padded_together():
+    rows = sequences([3, 2, 4], 2, dtype=torch.float32)
+    for odd in (rows[1].T.contiguous().T, rows[1].numpy(), rows[1].half(), rows[1].clone().requires_grad_()):
+        batch = Pad(-1)([rows[0], odd, rows[2]])
+        assert batch.requires_grad == getattr(odd, "requires_grad", False)
+        assert_same(batch.detach(), padded([rows[0], torch.as_tensor(odd).detach().float(), rows[2]], -1))
 
 
 def test_rounding_does_not_bring_back_what_max_length_cuts():

@@ -1,6 +1,6 @@
 """One field of samples as a padded tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from batchloom._spans import positions, round_up
 from batchloom.collate.fields import Field
 from batchloom.collate.options import fill_value
-from batchloom.columns import tree
-from batchloom.columns.arrays import cast, host_view, upload
+from batchloom.columns import compiled, tree
+from batchloom.columns.arrays import canonical, cast, dtype_of, host_view, upload
+from batchloom.columns.copier import compiled_lay_out
 from batchloom.columns.padding import Padding
 from batchloom.columns.samples import as_tensors, concatenate
 
@@ -30,11 +31,13 @@ def pad_vectors(
     rows, width = len(kept), padding.width(kept)
     if values.numel() == rows * width:
         return values.view(rows, width), lengths
-    fill, mask = fill_value(val, values.dtype, field.where), padding.mask(kept, width)
+    mask = padding.mask(kept, width)
     if (array := host_view(values)) is None:
-        places = upload(np.flatnonzero(mask), values.device)
+        fill, places = fill_value(val, values.dtype, field.where), upload(np.flatnonzero(mask), values.device)
         return fill.to(values.device).repeat(rows * width).index_put((places,), values).view(rows, width), lengths
-    padded = np.full((rows, width), fill.numpy()) if val else np.zeros((rows, width), array.dtype)
+    padded = np.zeros((rows, width), array.dtype)
+    if val:
+        padded[...] = fill_value(val, values.dtype, field.where).numpy()
     padded[mask] = array
     return torch.from_numpy(padded), lengths
 
@@ -43,8 +46,12 @@ def pad_arrays(
     field: Field, padding: Padding, val: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, np.ndarray]:
     """Pad rows of any number of axes. Also return their extents before any cut."""
-    has_lists = list in set(map(type, field.items))
-    if field.axes == (0,) and not (has_lists and any(map(_is_uneven, field.items))):
+    kinds = set(map(type, field.items))
+    arrays = _alike_on_host(field.items, kinds) if field.axes == (0,) and compiled.kernel else None
+    if arrays and dtype in (None, dtype_of(arrays[0], field.where)):
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        return _pad_compiled(arrays, lengths, padding, val, field.where), lengths[:, None]
+    if field.axes == (0,) and not (list in kinds and any(map(_is_uneven, field.items))):
         tensors = _converted(field.items, field.where, dtype)
         sizes = chain.from_iterable([tensor.shape for tensor in tensors])
         shapes = np.fromiter(sizes, np.int64).reshape(len(tensors), -1)
@@ -113,6 +120,35 @@ class _Box:
 def _converted(items: Any, where: str, dtype: torch.dtype | None) -> list[Tensor]:
     tensors = as_tensors(items, where, dtype)
     return tensors if dtype is None else [cast(tensor, dtype, where) for tensor in tensors]
+
+
+def _alike_on_host(items: Sequence[Any], kinds: set[type]) -> tuple[np.ndarray, ...] | None:
+    """Return contiguous views of the rows, if they hold values and differ in nothing but their length."""
+    if kinds not in ({Tensor}, {np.ndarray}):
+        return None
+    try:
+        arrays = tuple(map(Tensor.numpy, items) if Tensor in kinds else items)
+    except (RuntimeError, TypeError):  # they need a gradient, or only torch knows their device or dtype
+        return None
+    if len({(array.dtype, array.shape[1:], array.flags.c_contiguous) for array in arrays}) > 1:
+        return None
+    first = arrays[0]
+    return arrays if first.flags.c_contiguous and first.dtype.isnative and any(each.size for each in arrays) else None
+
+
+def _pad_compiled(
+    rows: tuple[np.ndarray, ...], lengths: np.ndarray, padding: Padding, val: float | None, where: str
+) -> Tensor:
+    kept = padding.kept(lengths)
+    width = padding.width(kept)
+    total, fill = len(rows) * width, bytes(1)
+    if val and kept.min() < width:
+        fill = fill_value(val, dtype_of(rows[0]), where).numpy().tobytes()
+    targets = np.arange(0, total, width, dtype=np.int64)
+    if padding.left:
+        targets += width - kept
+    batch = compiled_lay_out(rows, np.add.accumulate(lengths) - lengths, kept, targets, total, fill)
+    return torch.from_numpy(canonical(batch.reshape(len(rows), width, *batch.shape[1:])))
 
 
 def _pad_first_axis(rows: list[Tensor], lengths: np.ndarray, padding: Padding, val: float | None, where: str) -> Tensor:

@@ -109,6 +109,17 @@ class Copier:
         return torch.cat([piece if isinstance(piece, Tensor) else own_tensor(piece) for piece in pieces])
 
 
+def compiled_lay_out(
+    parts: tuple[np.ndarray, ...], starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int, fill: bytes
+) -> np.ndarray:
+    """Like `Copier.lay_out`, for contiguous arrays that serve only once. It needs the kernel."""
+    first = parts[0]
+    out = np.empty((total, *first.shape[1:]), first.dtype)
+    source = compiled.kernel.hold(parts, row_bytes(first))
+    compiled.kernel.lay_out(source, out, starts, lengths, targets, fill, _threads(out))
+    return out
+
+
 def _threads(out: np.ndarray) -> int:
     return min(torch.get_num_threads(), out.nbytes // THREAD_BYTES)
 

@@ -24,7 +24,7 @@ class Padding(NamedTuple):
         return lengths if self.max_length is None else np.minimum(lengths, self.max_length)
 
     def width(self, kept: np.ndarray) -> int:
-        return round_up(int(kept.max()), self.round_to)
+        return round_up(kept.item(kept.argmax()), self.round_to)  # on few rows, several times as fast as `max`
 
     def place(self, lengths: np.ndarray, bounds: np.ndarray) -> Placement:
         kept, rows = self.kept(lengths), np.diff(bounds)

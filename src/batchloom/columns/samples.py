@@ -132,9 +132,12 @@ def stack(items: Sequence[Any], where: str, target: torch.dtype | None = None) -
 
 def concatenate(items: Sequence[Any], where: str, target: torch.dtype | None = None) -> tuple[Tensor, np.ndarray]:
     """Return the items joined along their first axis, in new memory, and each one's length."""
-    with contextlib.suppress(RuntimeError, ValueError, TypeError):  # the general path names the cause
-        if (quick := _concatenate_alike(items, where, target)) is not None:
-            return quick[0], np.fromiter(quick[1], np.int64, len(items))
+    try:
+        quick = _concatenate_alike(items, where, target)
+    except (RuntimeError, ValueError, TypeError):  # the general path names the cause
+        quick = None
+    if quick is not None:
+        return quick[0], np.fromiter(quick[1], np.int64, len(items))
     tensors = as_tensors(items, where, target)
     if tensors[0].ndim == 0:
         raise ValueError(f"{where} holds single values such as {items[0]!r}, not sequences. Give each an axis.")
@@ -146,7 +149,7 @@ def _concatenate_alike(items: Sequence[Any], where: str, target: torch.dtype | N
     if isinstance(items[0], Tensor):
         values = torch.cat(tuple(items))
         # Promotion among integers loses nothing, but promotion to a float may.
-        if (values.is_floating_point() or values.is_complex()) and not _one_dtype(items, Tensor):
+        if (values.dtype.is_floating_point or values.dtype.is_complex) and not _one_dtype(items, Tensor):
             return None
         return values, map(Tensor.numel, items) if values.ndim == 1 else [item.shape[0] for item in items]
     if _one_dtype(items, np.ndarray):

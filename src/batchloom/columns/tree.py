@@ -17,7 +17,7 @@ def name(path: Path) -> str:
     >>> name(("inputs", 0))
     "data['inputs'][0]"
     """
-    return "data" + "".join(f"[{key!r}]" for key in path)
+    return "data" + "".join([f"[{key!r}]" for key in path])
 
 
 def below(path: Path, key: Any) -> Path:
