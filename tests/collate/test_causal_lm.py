@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import lightning
@@ -114,24 +114,35 @@ def test_the_flash_arguments_cut_all_lines_into_rows_and_padding(strategy, colla
 
 
 def attend_by_the_flash_arguments(module, query, key, value, attention_mask, scaling=None, **given):
-    """Stands where transformers calls the flash-attn package, and calls the same kernel in torch."""
+    """Stands where transformers calls the flash-attn package. Torch has the same kernel, but only for CUDA."""
     flat = [part.transpose(1, 2).flatten(0, 1).contiguous() for part in (query, key, value)]
     arguments = [given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
-    attended = torch.ops.aten._flash_attention_forward(*flat, *arguments, 0.0, True, False, scale=scaling)[0]
+    if query.is_cuda:
+        attended = torch.ops.aten._flash_attention_forward(*flat, *arguments, 0.0, True, False, scale=scaling)[0]
+    else:
+        rows = zip(*(part.transpose(0, 1).split(arguments[0].diff().tolist(), 1) for part in flat), strict=True)
+        attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=scaling)
+        attended = torch.cat([attend(*row) for row in rows], 1).transpose(0, 1)
     return attended.unflatten(0, (len(query), -1)), None
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["torch_varlen", "flash_attention_2"])
+@pytest.mark.parametrize(
+    ("attention", "device"),
+    [
+        ("torch_varlen", "cpu"),
+        pytest.param("torch_varlen", "cuda", marks=pytest.mark.gpu),
+        pytest.param("flash_attention_2", "cuda", marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize("name", ["one line", "one line, cut and rounded", "several packs"])
-def test_flash_attention_keeps_the_rows_apart(transformers, attention, name):
+def test_flash_attention_keeps_the_rows_apart(transformers, attention, device, name):
     if attention == "flash_attention_2":
         pytest.importorskip("flash_attn")
     transformers.AttentionInterface.register("torch_varlen", attend_by_the_flash_arguments)
     (strategy, collate), reference = SET_UPS[name], tiny_model(transformers, "llama", "eager")
-    model = copy.deepcopy(reference).to("cuda", torch.float16)
+    model = copy.deepcopy(reference).to(device, torch.float16)
     model.set_attn_implementation(attention)
-    loader = TensorLoader(columns(), strategy, collate=collate, device="cuda")
+    loader = TensorLoader(columns(), strategy, collate=collate, device=device)
     with torch.no_grad():
         for batch, rows in zip(loader, loader.sampler.plan(), strict=True):
             logits, starts = model(**batch).logits.flatten(0, 1).float().cpu(), batch["cu_seq_lens_q"].tolist()
