@@ -109,3 +109,13 @@ def test_packs_of_one_shape_compile_once():
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch in batches:
             torch.testing.assert_close(compiled(**without(batch)).loss, model(**batch).loss)
+
+
+def test_the_logged_loss_is_the_mean_over_all_predicted_tokens():
+    names = {}
+    exec(page.block("def new_model") + page.block("def validation_step"), names)
+    module = type("Module", (lightning.LightningModule,), {"validation_step": names["validation_step"]})()
+    module.model, dataset = names["new_model"]().eval(), names["dataset"]
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    [logged] = trainer.validate(module, names["batches"](dataset, 0, 1), verbose=False)
+    assert logged["val_loss"] == pytest.approx(module.model(**bl.CausalLM()(list(dataset))).loss.item(), rel=1e-5)
