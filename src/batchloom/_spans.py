@@ -1,9 +1,12 @@
 """Arithmetic on runs of consecutive positions, which describe both ragged rows and the batches of a plan."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+_BLOCK = 1 << 17
 
 
 def offsets_of(lengths: ArrayLike) -> np.ndarray:
@@ -27,6 +30,22 @@ def positions(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     found = (starts + lengths - lengths.cumsum()).repeat(lengths)
     found += np.arange(len(found))
     return found
+
+
+def index_type(count: int) -> type[np.signedinteger]:
+    """Return the narrower of the two types that can number so many things."""
+    return np.int32 if count < 2**31 else np.int64
+
+
+def in_blocks(count: int) -> list[slice]:
+    """Cut a range into blocks, so that what is computed for one stays in the cache and takes little memory."""
+    return [slice(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK)]
+
+
+def runs_in_blocks(offsets: np.ndarray) -> list[tuple[int, int]]:
+    """Like `in_blocks`, without cutting a run. Return each block's first run, and the one after its last."""
+    firsts = offsets.searchsorted(np.arange(_BLOCK, offsets[-1], _BLOCK))
+    return list(pairwise(sorted({0, *firsts.tolist(), len(offsets) - 1})))
 
 
 def round_up(length: Any, multiple: int | np.ndarray | None) -> Any:

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from batchloom._options import Options, Structure, differences, structure, take_apart
 from batchloom.loaders.fingerprint import describe_columns, quick_hash
 from batchloom.sampling.keys import digest
@@ -46,7 +44,7 @@ def with_contents(record: Record, loader: "Loader", plan: Plan) -> Record:
 
 
 def order_hash(plan: Plan) -> str:
-    return digest(plan.order.astype(np.int64, copy=False), plan.bounds.astype(np.int64, copy=False))
+    return digest(plan.order, plan.bounds)
 
 
 def read_record(stored: Mapping[str, Any], loader: "Loader") -> Record:

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from batchloom._shuffle import shuffled_rows
-from batchloom._spans import offsets_of, positions
+from batchloom._spans import in_blocks, index_type, offsets_of, positions, runs_in_blocks
+from batchloom.sampling.keys import histogram
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.search import Search
 from batchloom.sampling.strategy import Grouping
 
 _LONG_RUN = 4096  # below this, starting a torch generator costs more than it saves
@@ -15,7 +17,24 @@ _LONG_RUN = 4096  # below this, starting a torch generator costs more than it sa
 
 def sort_by(codes: np.ndarray) -> np.ndarray:
     """Return the rows in the order of their codes. numpy sorts narrow integers in linear time."""
-    return np.argsort(codes.astype(np.min_scalar_type(codes.max()), copy=False), kind="stable")
+    kinds, blocks = int(codes.max()) + 1, in_blocks(len(codes))
+    codes = codes.astype(np.min_scalar_type(kinds - 1), copy=False)
+    if len(blocks) == 1 or kinds > 2**16:
+        return np.argsort(codes, kind="stable").astype(index_type(len(codes)))
+    # A sort of all rows at once would take 16 bytes for each.
+    counts = [np.bincount(codes[block], minlength=kinds) for block in blocks]
+    rows, free = np.empty(len(codes), dtype=index_type(len(codes))), offsets_of(sum(counts))[:-1]
+    for block, count in zip(blocks, counts, strict=True):
+        rows[positions(free, count)] = np.argsort(codes[block], kind="stable") + block.start
+        free += count
+    return rows
+
+
+def take_in_place(values: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Replace each entry of `index` by the value that it numbers."""
+    for block in in_blocks(len(index)):
+        index[block] = values.take(index[block])
+    return index
 
 
 def permutation(count: int, rng: np.random.Generator) -> np.ndarray:
@@ -27,14 +46,17 @@ def shuffle_within(members: np.ndarray, offsets: np.ndarray, rng: np.random.Gene
     order = members.copy()
     for start, stop in pairwise(offsets.tolist()):
         if stop - start > _LONG_RUN:
-            members[start:stop].take(permutation(stop - start, rng), out=order[start:stop], mode="wrap")
+            order[start:stop] = take_in_place(members[start:stop], permutation(stop - start, rng))
         elif stop - start > 1:
             rng.shuffle(order[start:stop])
     return order
 
 
-def without_lone_rows(counts: np.ndarray, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Move the edges of buckets of rising width so that none has to leave a row alone. Return their counts and caps."""
+def without_lone_rows(counts: np.ndarray, caps: np.ndarray, three_fit: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Move the edges of buckets of rising width so that none has to leave a row alone. Return their counts and caps.
+
+    `three_fit` says whether the three shortest rows may share a batch.
+    """
     counts = counts.copy()
     for bucket in range(len(counts) - 1, 0, -1):
         odd_pair = caps[bucket] == 2 and counts[bucket] % 2
@@ -44,6 +66,9 @@ def without_lone_rows(counts: np.ndarray, caps: np.ndarray) -> tuple[np.ndarray,
     above = np.flatnonzero(counts[1:]) + 1
     if counts[0] == 1 and len(above) and caps[above[0]] > 1:
         counts[0], counts[above[0]] = 0, counts[above[0]] + 1
+    counts, caps = counts[counts > 0], caps[counts > 0]
+    if three_fit and caps[0] == 2 and counts[0] % 2 and counts[0] > 1:
+        counts, caps = np.append([3, counts[0] - 3], counts[1:]), np.append(3, caps)
     return counts[counts > 0], caps[counts > 0]
 
 
@@ -94,11 +119,11 @@ class Buckets(Grouping):
         self.batches = len(self.kept)
 
     def _members(self) -> np.ndarray:
-        return np.arange(self.offsets[-1]) if self.members is None else self.members
+        return np.arange(self.offsets[-1], dtype=index_type(self.offsets[-1])) if self.members is None else self.members
 
     def plan(self, rng: np.random.Generator | None, epoch: int = 0) -> Plan:
         if rng is None:
-            order = self._members() if self.sort_keys is None else sort_by(self.sort_keys)
+            order = self._members() if self.sort_keys is None else sort_by(histogram(self.sort_keys)[2])
         elif self.members is None:
             order = permutation(int(self.offsets[-1]), rng)
         else:
@@ -109,17 +134,23 @@ class Buckets(Grouping):
 
     def draw(self, rng: np.random.Generator, weights: np.ndarray, batches: int) -> Plan:
         members = self._members()
-        drawable = weights[members] > 0
-        members, offsets = members[drawable], offsets_of(drawable)[self.offsets]
-        reach = np.concatenate(([0], weights[members].cumsum()))
+        weights, offsets = weights if self.members is None else weights[members], self.offsets
+        if not (drawable := weights > 0).all():
+            members, weights, offsets = members[drawable], weights[drawable], offsets_of(drawable)[offsets]
+        reach = np.zeros(len(weights) + 1)
+        weights.cumsum(out=reach[1:])
         masses, caps = np.diff(reach[offsets]), np.minimum(self.caps, self.offsets[-1])
         # Dividing by the rows per batch keeps a row's chance in proportion to its weight, whatever its bucket.
         chances = masses / caps
         chosen = rng.choice(len(masses), batches, p=chances / chances.sum())
-        buckets = chosen.repeat(caps[chosen])
-        first, last = offsets[buckets], offsets[buckets + 1] - 1
-        places = reach.searchsorted(reach[first] + rng.random(len(buckets)) * masses[buckets], "right") - 1
-        return Plan(members[places.clip(first, last)], offsets_of(caps[chosen]))
+        bounds, search = offsets_of(caps[chosen]), Search(reach)
+        order = np.empty(bounds[-1], dtype=members.dtype)
+        for start, stop in runs_in_blocks(bounds):
+            buckets = chosen[start:stop].repeat(caps[chosen[start:stop]])
+            first, last = offsets[buckets], offsets[buckets + 1] - 1
+            places = search.count_up_to(reach[first] + rng.random(len(buckets)) * masses[buckets]) - 1
+            order[bounds[start] : bounds[stop]] = members.take(places.clip(first, last))
+        return Plan(order, bounds)
 
     def widest(self, lengths: np.ndarray) -> np.ndarray:
         """Return the length of each bucket's longest row."""

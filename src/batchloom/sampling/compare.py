@@ -115,7 +115,7 @@ def compare_strategies(
             buckets = strategy.prepare(lengths, standard.job)
             edges = tuple(buckets.widest(lengths).tolist()) if isinstance(buckets, Buckets) else ()
     sound = {name: report for name, report in reports.items() if name not in skews or name == "standard"}
-    totals = None if lengths is None else row_totals(lengths)
+    totals = None if lengths is None else row_totals(as_keys(lengths, as_lengths=True))
     return Comparison(chosen, reports, _recommend(sound, chosen), tuple(skews.values()), totals, edges, world_size)
 
 

@@ -15,6 +15,7 @@ from batchloom.sampling.strategies import checked_lengths, optional_size, size
 from batchloom.sampling.strategy import Grouping, Job, Multiple, Rng, Strategy
 
 _BISECTIONS = 16  # which bring the largest cost of a step to within 0.002% of the least possible
+_STEPS_AT_ONCE, _ROWS_AT_ONCE = 256, 1 << 18  # enough to be worth each call to numpy, in little memory
 
 
 class GlobalBatches(Strategy):
@@ -38,6 +39,7 @@ class GlobalBatches(Strategy):
     looks_for_keys = True
     budgets_keys = True
     keeps_order = True
+    narrow_keys = True
     sizes = ("step_rows", "accumulate")
 
     _padded = True
@@ -52,7 +54,7 @@ class GlobalBatches(Strategy):
         self.drop_last = flag("drop_last", drop_last)
 
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
-        lengths = round_up(checked_lengths(self, keys), self._round_to)
+        lengths = round_up(checked_lengths(self, keys), self.collate_multiple)
         parts = job.world_size * (self.accumulate or 1)
         steps = len(keys) // self.step_rows if self.drop_last else -(-len(keys) // self.step_rows)
         if not job.training:
@@ -71,13 +73,13 @@ class GlobalBatches(Strategy):
 
     def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         if not self._padded:
-            return np.add.reduceat(lengths[plan.order], plan.bounds[:-1])
-        return plan.sizes * round_up(plan.maxima(lengths), self._round_to)
+            return np.concatenate([np.add.reduceat(*block) for block in plan.blocks_of(lengths)])
+        return plan.sizes * round_up(plan.maxima(lengths), self.collate_multiple)
 
     positions = costs
 
     def for_collate(self, padded: bool, round_to: Multiple) -> Self:
-        return self.replace(_padded=padded, _round_to=round_to)
+        return super().for_collate(padded, round_to).replace(_padded=padded)
 
     def for_trainer(self, accumulate: int) -> Self:
         if self.accumulate not in (None, accumulate):
@@ -117,7 +119,10 @@ class _Steps(Grouping):
         short, longer = divmod(self.rows, self.steps)
         middle = longer * (short + 1)
         blocks = order[:middle].reshape(longer, short + 1), order[middle : self.rows].reshape(-1, short)
-        plans = [self._cut(block) for block in blocks if len(block)]
+        at_once = max(_STEPS_AT_ONCE, _ROWS_AT_ONCE // short)
+        plans = [
+            self._cut(block[first : first + at_once]) for block in blocks for first in range(0, len(block), at_once)
+        ]
         sizes = np.concatenate([plan.sizes for plan in plans])
         return Plan(np.concatenate([plan.order for plan in plans]), offsets_of(sizes))
 
@@ -127,7 +132,7 @@ class _Steps(Grouping):
         if self.parts == 1 or lengths.min() == lengths.max():
             cuts = np.arange(self.parts + 1) * rows.shape[1] // self.parts
             return Plan(rows.ravel(), offsets_of(np.tile(np.diff(cuts), len(rows))))
-        longest_first = np.argsort(-lengths, axis=1, kind="stable")
+        longest_first = _longest_first(lengths)
         rows, lengths = (np.take_along_axis(each, longest_first, 1) for each in (rows, lengths))
         lengths = np.maximum(lengths, lengths.max() * 1e-6)  # an empty row takes a place all the same
         if self.padded:
@@ -140,6 +145,12 @@ class _Steps(Grouping):
         turns[:, 1::2] = turns[:, 1::2, ::-1]
         batches = turns.reshape(len(rows), -1) + np.arange(len(rows))[:, None] * self.parts
         return Plan(rows.ravel(), offsets_of(sizes.ravel())).select(batches.ravel())
+
+
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """Return the order of falling lengths along the last axis. numpy sorts 16-bit integers in linear time."""
+    narrow = lengths.dtype.kind == "i" and lengths.max() < 2**15
+    return np.argsort(-(lengths.astype(np.int16) if narrow else lengths), kind="stable")
 
 
 def _cut_padded(lengths: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray]:
@@ -183,7 +194,7 @@ class _Sorted(Grouping):
     """Batches for evaluation, the longest rows first, each padded to at most `tokens` or, without those, of `rows`."""
 
     def __init__(self, lengths: np.ndarray, rows: float, tokens: float) -> None:
-        self.order = np.argsort(-lengths, kind="stable")
+        self.order = _longest_first(lengths)
         falling, bounds = lengths[self.order], [0]
         while (start := bounds[-1]) < len(falling):
             fitting = tokens / falling[start] if tokens and falling[start] else rows

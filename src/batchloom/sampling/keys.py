@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from batchloom._spans import in_blocks
 from batchloom.sampling.randomness import Seeded
 
 OneKey = Callable[[Any], Any] | str | int
@@ -16,6 +17,7 @@ Key = OneKey | tuple[OneKey, ...]
 PerRow = Sequence[Any] | np.ndarray | Tensor  # one value for each row
 
 SCAN_BLOCK = 64
+_NARROW_KEYS = 2**30  # below this, a key can be rounded up within 32 bits
 
 
 def check_key(key: Any, *, several: bool = True) -> Key | None:
@@ -179,10 +181,11 @@ def _as_array(values: Any, most_axes: int = 1) -> np.ndarray | None:
     return array if 1 <= array.ndim <= most_axes and array.dtype.kind in "biuf" else None
 
 
-def as_keys(keys: Any, *, as_lengths: bool = False) -> np.ndarray:
+def as_keys(keys: Any, *, as_lengths: bool = False, narrow: bool = False) -> np.ndarray:
     """Return a new array with one key per row: int64, float64 or, for strings and tuples, objects.
 
-    With `as_lengths`, tuples of numbers become the lines of an array with two axes.
+    With `as_lengths`, tuples of numbers become the lines of an array with two axes. With `narrow`, small integers
+    become int32.
     """
     if isinstance(keys, str | Mapping | Set) or not hasattr(keys, "__len__"):
         raise TypeError(f"keys is a {type(keys).__name__}. Give one key per row, such as a list of lengths.")
@@ -193,6 +196,8 @@ def as_keys(keys: Any, *, as_lengths: bool = False) -> np.ndarray:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         row = np.nonzero(~np.isfinite(array))[0][0]
         raise ValueError(f"The key of row {row} is {array[row]}. Give every row a finite key.")
+    if narrow and array.dtype.kind != "f" and array.size and array.min() >= 0 and array.max() < _NARROW_KEYS:
+        return array.astype(np.int32)
     return array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
 
 
@@ -217,7 +222,7 @@ def histogram(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         places = ((counts > 0).cumsum() - 1).astype(np.min_scalar_type(len(distinct)))
         return distinct, counts[distinct], places.take(keys)
     distinct, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return distinct, counts, places
+    return distinct.astype(np.result_type(distinct, np.int64)), counts, places
 
 
 def as_amounts(values: Any, rows: int, name: str) -> np.ndarray:
@@ -245,8 +250,10 @@ def balanced_weights(classes: PerRow) -> np.ndarray:
 
 
 def digest(*arrays: np.ndarray) -> str:
-    """Return a short hash that is the same in every process."""
+    """Return a short hash that is the same in every process, and the same for int32 and int64."""
     hasher = hashlib.sha256()
     for array in arrays:
-        hasher.update(np.ascontiguousarray(codes_of(array) if array.dtype == object else array).reshape(-1).data)
+        flat = np.ascontiguousarray(codes_of(array) if array.dtype == object else array).reshape(-1)
+        for block in in_blocks(len(flat)):
+            hasher.update((flat[block].astype(np.int64) if flat.dtype == np.int32 else flat[block]).data)
     return hasher.hexdigest()[:16]

@@ -1,16 +1,17 @@
 """Sequence packing: rows laid end to end in packs of one length."""
 
 from bisect import bisect_left, bisect_right
-from itertools import pairwise
+from collections import Counter
 from typing import Literal, get_args
 
 import numpy as np
 
 from batchloom._checks import OptionError, flag
-from batchloom._spans import fill_in_order, offsets_of, positions
-from batchloom.sampling.buckets import shuffle_within, sort_by
+from batchloom._spans import in_blocks, offsets_of, positions
+from batchloom.sampling.buckets import shuffle_within, sort_by, take_in_place
 from batchloom.sampling.keys import Key, check_key, histogram
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.search import draw_rows
 from batchloom.sampling.strategies import check_fit, checked_lengths, size
 from batchloom.sampling.strategy import Grouping, Job, Pieces, Strategy
 
@@ -41,6 +42,7 @@ class Packing(Strategy):
 
     batch_size: int
     pack_length: int
+    narrow_keys = True
     sizes = ("pack_length", "batch_size")
 
     def __init__(
@@ -82,9 +84,10 @@ class Packing(Strategy):
         return Packs(lengths, self.pack_length, self.batch_size)
 
     def costs(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
-        offsets = offsets_of(self.kept(lengths)[plan.order])
-        batches = (offsets[start : stop + 1] for start, stop in pairwise(plan.bounds.tolist()))
-        return np.array([len(fill_in_order(batch, self.pack_length)) - 1 for batch in batches]) * self.pack_length
+        if self.batch_size == 1:
+            return np.full(len(plan), self.pack_length)
+        packs = [_count_packs(*block, self.pack_length) for block in plan.blocks_of(self.kept(lengths))]
+        return np.concatenate(packs) * self.pack_length
 
     positions = costs
 
@@ -98,15 +101,17 @@ class Packs(Grouping):
         self.lengths, self.pack_length, self.batch_size = lengths, pack_length, batch_size
         distinct, counts, places = histogram(lengths)
         self.members, self.offsets = sort_by(places), offsets_of(counts)
+        del places
         slots, sizes = _fill_packs(distinct, counts, pack_length)
         # The n-th slot of a length takes the n-th member of that length.
-        self.slots = Plan(np.empty(len(slots), dtype=np.int64), offsets_of(sizes))
-        self.slots.order[sort_by(slots)] = np.arange(len(slots))
+        self.slots, by_length = Plan(np.empty_like(self.members), offsets_of(sizes)), sort_by(slots)
+        for block in in_blocks(len(slots)):
+            self.slots.order[by_length[block]] = np.arange(block.start, block.stop)
         self.batches = -(-len(sizes) // batch_size)
 
     def _batched(self, rows: np.ndarray, packs: np.ndarray) -> Plan:
         slots = self.slots.select(packs)
-        return Plan(rows[slots.order], np.append(slots.bounds[: -1 : self.batch_size], slots.bounds[-1]))
+        return Plan(take_in_place(rows, slots.order), np.append(slots.bounds[: -1 : self.batch_size], slots.bounds[-1]))
 
     def plan(self, rng: np.random.Generator | None, epoch: int = 0) -> Plan:
         if rng is None:
@@ -115,11 +120,23 @@ class Packs(Grouping):
 
     def draw(self, rng: np.random.Generator, weights: np.ndarray, batches: int) -> Plan:
         # Drawn rows need more or fewer packs than an epoch has. Picking among the packs evenly keeps the proportions.
-        rows = rng.choice(len(weights), len(weights), p=weights / weights.sum())
+        rows = draw_rows(weights, rng)
         drawn = Packs(self.lengths[rows], self.pack_length, self.batch_size)
         packs = np.resize(rng.permutation(len(drawn.slots)), batches * min(self.batch_size, len(self.slots)))
         drawn.batch_size = len(packs) // batches
         return drawn._batched(rows[drawn.members], packs)
+
+
+def _count_packs(lengths: np.ndarray, starts: np.ndarray, capacity: int) -> np.ndarray:
+    """Return how many packs the rows of each batch fill in order. All batches take their next pack at once."""
+    offsets, stops = offsets_of(lengths), np.append(starts[1:], len(lengths))
+    packs, unfinished = np.zeros(len(starts), dtype=np.int64), np.arange(len(starts))
+    while len(unfinished):
+        packs[unfinished] += 1
+        starts = offsets.searchsorted(offsets[starts] + capacity, "right") - 1
+        more = starts < stops[unfinished]
+        starts, unfinished = starts[more], unfinished[more]
+    return packs
 
 
 def _fill_packs(lengths: np.ndarray, counts: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
@@ -129,23 +146,28 @@ def _fill_packs(lengths: np.ndarray, counts: np.ndarray, capacity: int) -> tuple
     """
     stock = dict(zip(lengths.tolist(), counts.tolist(), strict=True))
     empty, stocked = stock.pop(0, 0), list(stock)
-    taken: list[int] = []
-    repeats: list[int] = []
+    place_of, dtype = {length: place for place, length in enumerate(lengths.tolist())}, np.min_scalar_type(len(lengths))
+    slots, used = np.empty(counts.sum() - empty, dtype=dtype), 0
     sizes: list[int] = []
     while stock:
         pack = _one_pack(stocked, stock, capacity)
         copies = min(stock[length] // count for length, count in pack.items())
-        taken += list(pack) * copies
-        repeats += list(pack.values()) * copies
-        sizes += [sum(pack.values())] * copies
+        rows = sum(pack.values())
+        slots[used : used + copies * rows].reshape(copies, rows)[:] = [
+            place_of[each] for each in Counter(pack).elements()
+        ]
+        used += copies * rows
+        sizes += [rows] * copies
         for length, count in pack.items():
             stock[length] -= copies * count
             if not stock[length]:
                 del stock[length], stocked[bisect_left(stocked, length)]
-    filled, slots = np.array(sizes or [0]), lengths.searchsorted(taken).repeat(repeats)
+    filled = np.array(sizes or [0])
+    if not empty:
+        return slots, filled
     # Empty rows take no room, and are spread over all packs.
     padded = filled + empty // len(filled) + (np.arange(len(filled)) < empty % len(filled))
-    spread = np.zeros(len(slots) + empty, dtype=np.int64)
+    spread = np.zeros(len(slots) + empty, dtype=dtype)
     spread[positions(offsets_of(padded)[:-1], filled)] = slots
     return spread, padded
 

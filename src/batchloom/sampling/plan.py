@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom._spans import offsets_of, positions
+from batchloom._spans import offsets_of, positions, runs_in_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +42,22 @@ class Plan:
         return np.diff(self.bounds)
 
     def maxima(self, amounts: np.ndarray) -> np.ndarray:
-        return np.maximum.reduceat(amounts[self.order], self.bounds[:-1])
+        return np.concatenate([np.maximum.reduceat(*each) for each in self.blocks_of(amounts)] or [amounts[:0]])
+
+    def blocks_of(self, amounts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the amounts of some batches' rows, and where each of those batches starts, until all are done."""
+        for first, stop in runs_in_blocks(self.bounds):
+            start = self.bounds[first]
+            yield amounts.take(self.order[start : self.bounds[stop]], axis=0), self.bounds[first:stop] - start
 
     def select(self, batches: np.ndarray) -> "Plan":
         """Return the plan of just these batches, in this order."""
         starts, sizes = self.bounds[batches], self.sizes[batches]
-        if len(batches) and len(self.order) >= 32 * len(self):  # large batches copy faster whole
-            spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-            return Plan(np.concatenate([self.order[start:stop] for start, stop in spans]), offsets_of(sizes))
-        return Plan(self.order[positions(starts, sizes)], offsets_of(sizes))
+        bounds, source = offsets_of(sizes), np.ascontiguousarray(self.order)
+        order = np.empty(bounds[-1], dtype=source.dtype)
+        for first, stop in runs_in_blocks(bounds):
+            _copy_runs(source, starts[first:stop], sizes[first:stop], order[bounds[first] : bounds[stop]])
+        return Plan(order, bounds)
 
     def skip(self, batches: int) -> "Plan":
         start = self.bounds[batches]
@@ -72,6 +79,26 @@ class Plan:
         order, bounds = self.order.view(), self.bounds.view()
         order.flags.writeable = bounds.flags.writeable = False
         return Plan(order, bounds)
+
+
+_ROWS_PER_CALL = 1000  # so many are copied one by one in the time of a few calls to numpy
+
+
+def _copy_runs(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+    """Lay runs end to end. Where few sizes occur, all runs of a size are copied in one call, each as one item."""
+    distinct = np.unique(sizes)
+    if len(distinct) * _ROWS_PER_CALL > len(out):
+        source.take(positions(starts, sizes), out=out, mode="wrap")
+        return
+    places = sizes.cumsum() - sizes
+    for size in distinct.tolist():
+        chosen = np.flatnonzero(sizes == size)
+        _runs(out, size)[places[chosen]] = _runs(source, size)[starts[chosen]]
+
+
+def _runs(array: np.ndarray, size: int) -> np.ndarray:
+    """Return a view whose item `i` is `array[i : i + size]`."""
+    return np.ndarray(len(array) - size + 1, f"V{size * array.itemsize}", array, strides=array.strides)
 
 
 # An epoch may repeat rows, but one this much longer than the data is taken for an endless sampler.

@@ -62,7 +62,8 @@ class PlanSampler(Sampler[list[int]]):
         if self.rank >= integer("world_size", world_size):
             raise ValueError(f"rank is {rank}, but with world_size={world_size} it must be below {world_size}.")
         adapted = copy.copy(as_strategy(strategy, weighted=weights is not None))
-        row_keys = None if isinstance(keys, Integral) else as_keys(keys, as_lengths=not adapted.matches_keys)
+        form = {"as_lengths": not adapted.matches_keys, "narrow": adapted.narrow_keys}
+        row_keys = None if isinstance(keys, Integral) else as_keys(keys, **form)
         rows = integer("The row count", keys, 0) if row_keys is None else len(row_keys)
         if rows < world_size:
             raise ValueError(

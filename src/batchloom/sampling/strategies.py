@@ -69,11 +69,12 @@ def check_fit(strategy: Strategy, widths: np.ndarray, limit: float, option: str,
 
 class _InBuckets(Strategy):
     even_sizes: bool
+    narrow_keys = True
 
     def _buckets(
         self, members: np.ndarray | None, counts: np.ndarray, caps: np.ndarray | int, job: Job, **more: np.ndarray
     ) -> Buckets:
-        even_over = job.world_size if self.even_sizes and not self.drop_last else None
+        even_over = (job.batches or job.world_size) if self.even_sizes and not self.drop_last else None
         return Buckets(members, counts, caps, self.drop_last, even_over, **more)
 
 
@@ -160,9 +161,11 @@ class _ByLength(_InBuckets, ABC):
             edges = np.union1d(edges, np.flatnonzero(self._caps(widths) > 1)[-1:])
         sizes, caps = np.diff(counts.cumsum()[edges], prepend=0), self._caps(widths[edges])
         if self.even_sizes:
-            return self._buckets(sort_by(places), *without_lone_rows(sizes, caps), job, sort_keys=places)
+            three_fit = len(row_widths) > 2 and self._caps(widths[counts.cumsum().searchsorted([3])])[0] > 2
+            sizes, caps = without_lone_rows(sizes, caps, three_fit)
+            return self._buckets(sort_by(places), sizes, caps, job, sort_keys=row_widths)
         bucket_of_width = edges.searchsorted(np.arange(len(widths))).astype(np.min_scalar_type(len(edges)))
-        return self._buckets(sort_by(bucket_of_width.take(places)), sizes, caps, job, sort_keys=places)
+        return self._buckets(sort_by(bucket_of_width.take(places)), sizes, caps, job, sort_keys=row_widths)
 
 
 class LengthBuckets(_ByLength):
@@ -265,7 +268,7 @@ class TokenBudget(_ByLength):
         return rows.clip(1, self.batch_size)  # two rows may each fit, but not together
 
     def _rounded(self, lengths: np.ndarray) -> np.ndarray:
-        return round_up(round_up(lengths, self.round_to), self._round_to)
+        return round_up(round_up(lengths, self.round_to), self.collate_multiple)
 
     def _row_costs(self, lengths: np.ndarray) -> np.ndarray:
         padded = self._rounded(lengths)
@@ -289,4 +292,4 @@ class TokenBudget(_ByLength):
     def for_collate(self, padded: bool, round_to: Multiple) -> Self:
         if isinstance(round_to, int):  # as an option, which is how checkpoints hold it
             return self.replace(round_to=math.lcm(self.round_to or 1, round_to))
-        return self if round_to is None else self.replace(_round_to=np.lcm(self.round_to or 1, round_to))
+        return self if round_to is None else super().for_collate(padded, np.lcm(self.round_to or 1, round_to))

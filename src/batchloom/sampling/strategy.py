@@ -24,6 +24,7 @@ class Job(NamedTuple):
     world_size: int = 1
     training: bool = True
     seed: int = 0
+    batches: int | None = None  # the count that a plan will be brought up to, where more than ranks decide it
 
 
 class Pieces(NamedTuple):
@@ -99,7 +100,13 @@ class Strategy(Options):
     budgets_keys = False  # whether it plans by batches' costs, so that keys must be lengths as the collate leaves them
     matches_keys = False  # whether keys are compared for equality, so that no collate changes them
     keeps_order = False  # whether ranks take its batches as they come, and not by cost
-    _round_to: Multiple = None  # the collate's
+    narrow_keys = False  # whether its arithmetic is safe with keys in 32 bits, which saves memory
+    _multiple: Multiple = None
+
+    @property
+    def collate_multiple(self) -> Multiple:
+        """What the collate rounds lengths up to."""
+        return self._multiple
 
     @property
     def budget(self) -> float | None:
@@ -125,7 +132,7 @@ class Strategy(Options):
 
     def positions(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         """Return how many positions each batch has, padding included."""
-        return plan.sizes * row_totals(round_up(plan.maxima(lengths), self._round_to))
+        return plan.sizes * row_totals(round_up(plan.maxima(lengths), self._multiple))
 
     def replan(self, rest: Plan, keys: np.ndarray, job: Job, rng: Rng | None) -> Plan:
         """Return new batches of the rows of `rest`, which may hold a row several times."""
@@ -134,7 +141,7 @@ class Strategy(Options):
 
     def for_collate(self, padded: bool, round_to: Multiple) -> Self:
         """Return the strategy for a collate that does or does not pad the keys' field, to a multiple of `round_to`."""
-        return self if round_to is None else self.replace(_round_to=round_to)
+        return self if round_to is None else self.replace(_multiple=round_to)
 
     def for_trainer(self, accumulate: int) -> Self:
         """Return the strategy for a Trainer that accumulates so many batches. It may refuse."""

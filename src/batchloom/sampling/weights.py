@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from batchloom._spans import offsets_of
+from batchloom._spans import offsets_of, round_up
 from batchloom.sampling.buckets import shuffle_within, sort_by
 from batchloom.sampling.keys import as_amounts, codes_of
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.search import draw_rows
 from batchloom.sampling.strategy import Grouping, Job, Rng, Strategy
 
 _TRIALS = 4
@@ -37,42 +38,52 @@ class Resampled(Grouping):
 
     def __init__(self, strategy: Strategy, keys: np.ndarray, job: Job, weights: np.ndarray, replacement: bool) -> None:
         self.strategy, self.keys, self.job, self.replacement = strategy, keys, job, replacement
-        self.expected = weights * (len(weights) / weights.sum())
-        whole = np.floor(self.expected + 1e-9)  # or rounding would make 0.999... of equal weights
-        self.sure, self.chances = whole.astype(np.int64), (self.expected - whole).clip(0)
-        codes = codes_of(keys)
-        self.by_key, self.key_offsets = sort_by(codes), offsets_of(np.bincount(codes))
-        counts = [len(self._trial(number)) for number in range(_TRIALS)]
+        self.weights = weights
+        if not replacement:
+            codes = codes_of(keys)
+            self.by_key, self.key_offsets = sort_by(codes), offsets_of(np.bincount(codes))
+            expected = weights[self.by_key] * (len(weights) / weights.sum())
+            whole = np.floor(expected + 1e-9)  # or rounding would make 0.999... of equal weights
+            self.sure, self.chances = whole.astype(self.by_key.dtype), (expected - whole).clip(0)
         same_keys = not replacement and self.chances.max() < 1e-9
+        counts = [self._trial_count(number) for number in range(_TRIALS)]
         spare = max(counts) - min(counts) + (strategy.needs_keys and not same_keys)
-        self.batches = min(counts) if strategy.drop_last else min(max(counts) + spare, len(keys))
+        if strategy.drop_last:
+            self.batches = min(counts)
+        else:  # spare batches must not force rows to be alone
+            self.batches = round_up(max(*counts, min(max(counts) + spare, len(keys) // 2)), job.world_size)
 
     def plan(self, rng: Rng | None, epoch: int = 0) -> Plan:
         assert rng is not None
         for _ in range(_ATTEMPTS):
-            plan = self._drawn(rng)
+            plan = self._batched(self._rows(rng, shuffled=True), rng)
             if len(plan) >= self.batches if self.strategy.drop_last else len(plan) <= self.batches:
                 return plan
-        return self._trial(epoch % _TRIALS)
+        rng = np.random.default_rng(epoch % _TRIALS)
+        return self._batched(self._rows(rng, shuffled=False), rng)
 
-    def _trial(self, number: int) -> Plan:
-        return self._drawn(np.random.default_rng(number))
+    def _trial_count(self, number: int) -> int:
+        rng = np.random.default_rng(number)
+        grouping = self.strategy.prepare(self.keys[self._rows(rng, shuffled=False)], self.job)
+        return len(grouping.plan(rng)) if grouping.batches is None else grouping.batches
 
-    def _drawn(self, rng: Rng) -> Plan:
-        count = len(self.keys)
-        rows = rng.choice(count, count, p=self.expected / count) if self.replacement else self._rounded(rng)
-        plan = self.strategy.prepare(self.keys[rows], self.job).plan(rng)
+    def _batched(self, rows: np.ndarray, rng: Rng) -> Plan:
+        plan = self.strategy.prepare(self.keys[rows], self.job._replace(batches=self.batches)).plan(rng)
         return Plan(rows[plan.order], plan.bounds)
 
-    def _rounded(self, rng: Rng) -> np.ndarray:
-        """Return each row its expected number of times, rounded up by the chance of its fraction.
+    def _rows(self, rng: Rng, shuffled: bool) -> np.ndarray:
+        """Return the rows of one draw. Without replacement, each comes its expected number of times, rounded.
 
-        The fractions are laid end to end, and a comb with teeth one apart picks among them. In the order of the keys,
-        that also keeps every range of keys within one row of its expected count.
+        The fractions are laid end to end, and a comb with teeth one apart picks those to round up. In the order of the
+        keys, that keeps every range of keys within one row of its expected count. Rows of one key are `shuffled` for
+        this, or some would always come together.
         """
-        order = shuffle_within(self.by_key, self.key_offsets, rng)
-        reach = self.chances[order].cumsum()
-        teeth = rng.random() + np.arange(len(order) - self.sure.sum())
+        if self.replacement:
+            return draw_rows(self.weights, rng)
+        places = np.arange(len(self.keys), dtype=self.by_key.dtype)
+        places = shuffle_within(places, self.key_offsets, rng) if shuffled else places
+        reach = (self.chances[places] if shuffled else self.chances).cumsum()
+        teeth = rng.random() + np.arange(len(places) - self.sure.sum())
         counts = self.sure.copy()
-        counts[order[reach.searchsorted(teeth, "right").clip(max=reach.argmax())]] += 1
-        return np.arange(len(order)).repeat(counts)
+        counts[places[reach.searchsorted(teeth, "right").clip(max=reach.argmax())]] += 1
+        return self.by_key.repeat(counts)
