@@ -32,6 +32,7 @@ WORKLOADS = {
     "cold": stored.cold,
     "collate": sequences.collate,
     "plan": planning.plan,
+    "steps": planning.steps,
     "packing": planning.packing,
     "graphs": real.graphs,
     "images": feeding.images,
@@ -41,6 +42,7 @@ WORKLOADS = {
     "portal": real.portal,
     "banking77": real.banking77,
     "growth": scale.growth,
+    "huge": scale.huge,
 }
 ON_ANY_DEVICE = ["narrow", "small", "wide", "columns", "tokens", "frames", "prefetch", "portal", "banking77"]
 

@@ -33,6 +33,36 @@ def plan(settings: Settings) -> Race:
     return Race("get_length_grouped_indices", contenders, check)
 
 
+def steps(settings: Settings) -> Race:
+    from transformers.trainer_pt_utils import BatchRebalanceSampler
+
+    step_rows, ranks, accumulate = 512, 8, 2
+    sizes = lengths(-(-settings.rows(51_200) // step_rows) * step_rows, 3.7)
+    listed = sizes.tolist()
+
+    def ours(rank: int) -> Iterable[list[int]]:
+        strategy = bl.GlobalBatches(step_rows, accumulate=accumulate)
+        return bl.PlanSampler(strategy, sizes, shuffle=True, rank=rank, world_size=ranks)
+
+    def peer(rank: int) -> Iterable[list[int]]:
+        return BatchRebalanceSampler(listed, step_rows, ranks, accumulate, rank=rank)
+
+    def check(first_rank: Iterable[list[int]]) -> str:
+        """One rank is timed, but the work is that of all. They wait for the slowest batch, or the slowest step."""
+        make = ours if isinstance(first_rank, bl.PlanSampler) else peer
+        shares = [list(first_rank), *(list(make(rank)) for rank in range(1, ranks))]
+        each_once((batch for share in shares for batch in share), len(sizes))
+        rows = np.array([list(map(len, share)) for share in shares]).reshape(ranks, -1, accumulate)
+        require((rows.sum((0, 2)) == step_rows).all(), "the rows of a step")
+        costs = rows * np.array([[sizes[batch].max() for batch in share] for share in shares]).reshape(rows.shape)
+        by_batch, by_step = (sizes.sum() / ranks / each.max(0).sum() for each in (costs, costs.sum(2)))
+        return f"{by_batch:.1%} useful work, and {by_step:.1%} if ranks meet only once a step"
+
+    return Race(
+        "BatchRebalanceSampler", {"GlobalBatches": lambda: ours(0), "BatchRebalanceSampler": lambda: peer(0)}, check
+    )
+
+
 def packing(settings: Settings) -> Race:
     import datasets
     import pyarrow
