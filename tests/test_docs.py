@@ -11,7 +11,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+# The examples of these pages run between their commands, in tests/cli/test_manual_commands.py.
+WITH_COMMANDS = ("configs.md", "experiments.md", "own-data.md")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page.name not in WITH_COMMANDS], ids=lambda page: page.name
+)
 def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
