@@ -1,5 +1,6 @@
 """Both forms of the gather against a plain loop, on random data. scripts/check-kernel runs this under sanitizers."""
 
+import runpy
 from itertools import pairwise
 
 import numpy as np
@@ -166,3 +167,40 @@ def test_the_portable_form_on_a_gpu_equals_the_host():
             )
             assert all(field.is_cuda for field in device[0].values())
             assert_same(device, host)
+
+
+@pytest.mark.parametrize("gather_form", ["compiled"], indirect=True)
+def test_the_kernel_numbers_and_locates_or_refuses_whatever_it_gets(gather_form):
+    rng, kernel, outcomes = np.random.default_rng(0), compiled.kernel, []
+    for _ in range(600):
+        count, rising = int(rng.integers(1, 5)), bool(rng.integers(2))
+        spans = np.stack([rng.integers(0, 99, count), rng.integers(0, 21, count), np.arange(count) * 20])
+        spans[rng.integers(1, 3), rng.integers(count)] = rng.choice([-1, -(2**63), 2**63 - 1, 2**61, 0, 1, 20, 21])
+        out = np.full(count * 20 + rng.choice([0, 1, 15, 40]), -1)
+        expected, written, valid = np.zeros_like(out), 0, True
+        for first, length, target in spans.T.tolist():
+            if valid := valid and length >= 0 and written <= target <= len(out) - length:
+                expected[target : (written := target + length)] = first + rising * np.arange(length)
+        outcomes.append(valid)
+        if valid:
+            kernel.count(out, *spans, rising)
+            assert np.array_equal(out, expected)
+        else:
+            with pytest.raises(ValueError, match="outside"):
+                kernel.count(out, *spans, rising)
+
+        offsets, rows, out = rng.integers(-9, 9, rng.choice([0, 21, 22])), spans[1], np.zeros((2, count), np.int64)
+        if rows.min() >= 0 and rows.max() < len(offsets) - 1:
+            kernel.locate(out, offsets, rows)
+            assert np.array_equal(out, [offsets[rows], np.diff(offsets)[rows]])
+        else:
+            with pytest.raises(ValueError, match="outside"):
+                kernel.locate(out, offsets, rows)
+    assert 100 < sum(outcomes) < 500
+
+
+@pytest.mark.parametrize("gather_form", ["compiled"], indirect=True)
+def test_a_kernel_of_older_source_is_left_unused(gather_form, monkeypatch):
+    monkeypatch.delattr(compiled.kernel, "VERSION")
+    with pytest.warns(UserWarning, match="Install batchloom again"):
+        assert runpy.run_path(compiled.__file__)["gather_form"]() == "portable"

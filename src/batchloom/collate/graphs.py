@@ -14,9 +14,16 @@ from batchloom.collate.flat import EndToEnd
 from batchloom.collate.options import field_name
 from batchloom.collate.parts import Part, mapped
 from batchloom.columns import tree
-from batchloom.columns.arrays import host_view, own_tensor, upload
-from batchloom.columns.column import as_column, as_sequences
-from batchloom.columns.gather import gather_lengths, row_blocks
+from batchloom.columns.arrays import host_view, own_tensor, send, upload
+from batchloom.columns.column import Column, as_column, as_sequences
+from batchloom.columns.gather import (
+    end_to_end,
+    gather_flat,
+    gather_lengths,
+    gather_offsets,
+    gather_row_numbers,
+    row_blocks,
+)
 from batchloom.columns.rows import columns_of
 
 
@@ -59,6 +66,9 @@ class Graphs(EndToEnd):
 
     def arrange(self, values: Tensor, lengths: np.ndarray) -> Tensor:
         return values
+
+    def read_column(self, column: Column, path: tree.Path) -> Part:
+        return Part(partial(gather_flat, column))
 
     def _node_field(self, graph: Any, sequences: Sequence[Any]) -> Any:
         if not isinstance(graph, Mapping):
@@ -121,7 +131,8 @@ class Graphs(EndToEnd):
         counts = [np.array(arrays[name].lengths if name in arrays else [1] * len(samples)) for name in self._shifted]
         for name, count in zip(self._shifted, counts, strict=True):
             self._check_numbers(name, batch[name], node_counts, count, 0)
-        return Part(self._finish(batch, node_counts, *counts))
+        graph_of_node = torch.from_numpy(np.arange(len(samples)).repeat(node_counts))
+        return Part(self._finish(batch, graph_of_node, offsets_of(node_counts), *counts))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
         if self.shift and isinstance(data, Mapping):  # the same count in each graph may well be stored dense
@@ -138,8 +149,10 @@ class Graphs(EndToEnd):
                     name, own_tensor(values), lengths[nodes][first : first + len(counts)], counts, first
                 )
                 first += len(counts)
-        read_counts = [partial(gather_lengths, columns[name]) for name in (nodes, *self._shifted)]
-        return Part(mapped(self._finish, super().from_columns(data, path).value, *read_counts))
+        read_graphs = partial(gather_row_numbers, columns[nodes], arrange=end_to_end, first=0)
+        read_counts = [partial(gather_lengths, columns[name]) for name in self._shifted]
+        read = super().from_columns(data, path).value
+        return Part(mapped(self._finish, read, read_graphs, partial(gather_offsets, columns[nodes]), *read_counts))
 
     def _check_numbers(self, name: str, numbers: Any, node_counts: np.ndarray, counts: np.ndarray, first: int) -> None:
         """Check the node numbers of the graphs from `first` on, of which each has its `counts` entries."""
@@ -167,12 +180,12 @@ class Graphs(EndToEnd):
                 "Number the nodes from 0 within each graph, and check that `nodes` names a field of the nodes."
             )
 
-    def _finish(self, batch: Any, node_counts: np.ndarray, *counts: np.ndarray) -> Any:
-        ptr, device = offsets_of(node_counts), batch[self.edge_index].device
+    def _finish(self, batch: Any, graph_of_node: Tensor, ptr: np.ndarray, *counts: np.ndarray) -> Any:
+        device = batch[self.edge_index].device
         changed = {
             name: _shift(batch[name], ptr[:-1].repeat(count)) for name, count in zip(self._shifted, counts, strict=True)
         }
-        graph_of_node = upload(np.arange(len(node_counts)).repeat(node_counts), device)
+        graph_of_node = graph_of_node if device.type == "cpu" else send(graph_of_node, device)
         return tree.rebuild(batch, {**batch, **changed, "batch": graph_of_node, "ptr": upload(ptr, device)})
 
 

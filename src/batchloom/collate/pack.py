@@ -19,12 +19,14 @@ from batchloom.collate.sequences import Derived, SequenceCollate, converting, si
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, host_view, send, upload
 from batchloom.columns.column import Column
-from batchloom.columns.gather import gather_arranged, gather_flat, gather_lengths
-from batchloom.columns.packs import Packs, gather_positions, gather_segments
+from batchloom.columns.gather import gather_arranged, gather_flat, gather_lengths, gather_positions, gather_row_numbers
+from batchloom.columns.packs import Packs
 from batchloom.columns.padding import pad_rows
 from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
 from batchloom.sampling.strategies import size
+
+_gather_segments = partial(gather_row_numbers, first=1)
 
 
 class Pack(SequenceCollate):
@@ -109,12 +111,12 @@ class Pack(SequenceCollate):
             read = mapped(pack, read_values, partial(gather_lengths, column))
 
         def sibling(name: str, gather: Callable[..., Iterator[Tensor]]) -> Sibling:
-            read: Reader = partial(gather, column, packs=packs)
+            read: Reader = partial(gather, column, arrange=packs.place)
             if column.device.type != "cpu":
                 read = mapped(partial(send, device=column.device), read)
             return Sibling(name, read, lengths, (gather, packs))
 
-        ids = (self.position_ids, gather_positions), (self.segment_ids, gather_segments)
+        ids = (self.position_ids, gather_positions), (self.segment_ids, _gather_segments)
         return Part(read, tuple(sibling(name, gather) for name, gather in ids if name is not None))
 
     def _derived(self, length: int, device: torch.device) -> list[Derived]:

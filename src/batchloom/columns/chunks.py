@@ -8,6 +8,7 @@ import numpy as np
 from batchloom._spans import offsets_of
 from batchloom.columns.arrays import Array
 from batchloom.columns.column import NO_TEXT, Column, Kind, View, ones
+from batchloom.columns.copier import spans_of
 
 
 class Chunks(Column):
@@ -28,10 +29,7 @@ class Chunks(Column):
         return self._bounds
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._offsets is None:
-            return rows, ones(len(rows))
-        starts = self._offsets.take(rows)
-        return starts, self._offsets[1:].take(rows) - starts
+        return (rows, ones(len(rows))) if self._offsets is None else spans_of(self._offsets, rows)
 
 
 class Rebuilt(View):

@@ -28,7 +28,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor, zero
+from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor
 from batchloom.columns.copier import Copier
 
 Kind = Literal["dense", "ragged", "text"]
@@ -128,7 +128,7 @@ class Column(ABC):
             return self.dense_array().tolist()
         starts, lengths = self.checked_spans(np.arange(len(self)))
         offsets = offsets_of(lengths)
-        values = Copier(self).lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), zero(self.dtype))
+        values = Copier(self).lay_out(starts, lengths, offsets[:-1], int(offsets[-1]))
         if self.kind == "text":
             return decode(values, lengths)
         return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]

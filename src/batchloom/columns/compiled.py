@@ -1,13 +1,30 @@
 """The compiled kernel, if the install could build it. `BATCHLOOM_GATHER=portable` leaves it unused."""
 
 import os
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 _NAME = "batchloom.columns.kernel"
+_VERSION = 2
 
-kernel: Any = import_module(_NAME) if os.environ.get("BATCHLOOM_GATHER") != "portable" and find_spec(_NAME) else None
+
+def _load() -> Any:
+    if os.environ.get("BATCHLOOM_GATHER") == "portable" or not find_spec(_NAME):
+        return None
+    built = import_module(_NAME)
+    if getattr(built, "VERSION", None) == _VERSION:
+        return built
+    warnings.warn(  # an editable install keeps its kernel when the source is updated
+        f"{built.__file__} was built from another version of kernel.c, so the slower, portable gather is used. "
+        "Install batchloom again to rebuild it.",
+        stacklevel=2,
+    )
+    return None
+
+
+kernel = _load()
 
 
 def gather_form() -> str:

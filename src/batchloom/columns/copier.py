@@ -1,4 +1,4 @@
-"""Copying positions out of a column's parts, in two forms that give the same result.
+"""Copying positions out of a column's parts, or numbering them, in two forms that give the same result.
 
 The compiled form serves contiguous arrays on the host. The portable one serves all else: it lists the position that
 each place of the result comes from, and selects these with numpy or, where numpy has no view of the values, with torch.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
 from batchloom.columns import compiled
-from batchloom.columns.arrays import NUMPY_DTYPES, Array, host_view, own_tensor, row_bytes, send, upload
+from batchloom.columns.arrays import NUMPY_DTYPES, Array, host_view, own_tensor, row_bytes, send, upload, zero
 from batchloom.columns.readahead import Readahead
 
 if TYPE_CHECKING:
@@ -24,10 +24,14 @@ THREAD_BYTES = 512 * 1024  # to start a thread takes about as long as to copy th
 
 
 class Copier:
-    """Copies from one column, for one pass. Results are new arrays if it is `on_host`, and else new tensors."""
+    """Copies from one column, for one pass. Results are new arrays if it is `on_host`, and else new tensors.
 
-    def __init__(self, column: "Column") -> None:
-        self._column, self._features = column, column.features
+    The 0-d `fill`, by default zero, goes between spans.
+    """
+
+    def __init__(self, column: "Column", fill: Tensor | None = None) -> None:
+        self._column, self.features = column, column.features
+        self._fill = zero(column.dtype) if fill is None else fill
         self._tensors = [part for part in column.parts if isinstance(part, Tensor)]
         self._open()
 
@@ -41,6 +45,7 @@ class Copier:
         contiguous = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
         self.is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
         self._source = compiled.kernel.hold(tuple(views), self.position_bytes) if self.is_compiled else None
+        self._pattern = self._fill.numpy().tobytes() if self.is_compiled else None
         self._readahead = Readahead(parts, self._bounds) if contiguous and Readahead.serves(parts) else None
 
     def _prepare(self, starts: np.ndarray, lengths: np.ndarray | int) -> None:
@@ -54,7 +59,7 @@ class Copier:
         """Return the positions `starts`."""
         self._prepare(starts, 1)
         if self.is_compiled:
-            out = np.empty((len(starts), *self._features), self._dtype)
+            out = np.empty((len(starts), *self.features), self._dtype)
             compiled.kernel.take(self._source, out, starts, _threads(out))
             return out
         if len(self._parts) == 1:
@@ -68,15 +73,16 @@ class Copier:
         places[order] = np.arange(len(order))
         return _select(self._join(pieces), places)
 
-    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int, fill: Tensor) -> Array:
-        """Return `total` positions with each span at its target, and the 0-d `fill` elsewhere. The targets rise."""
+    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
+        """Return `total` positions with each span at its target, and the fill elsewhere. The targets rise."""
         self._prepare(starts, lengths)
         if self.is_compiled:
-            out = np.empty((total, *self._features), self._dtype)
-            compiled.kernel.lay_out(self._source, out, starts, lengths, targets, fill.numpy().tobytes(), _threads(out))
+            out = np.empty((total, *self.features), self._dtype)
+            compiled.kernel.lay_out(self._source, out, starts, lengths, targets, self._pattern, _threads(out))
             return out
+        fill = self._fill
         if not (used := int(lengths.sum())):
-            blank = send(fill, self._column.device).expand(total, *self._features)
+            blank = send(fill, self._column.device).expand(total, *self.features)
             return self._join([self._parts[0][:0], blank.numpy() if self.on_host else blank])  # keeps autograd's link
         values = self._parts[0]
         if len(self._parts) > 1:
@@ -97,7 +103,7 @@ class Copier:
         if isinstance(selected, np.ndarray):
             selected[is_gap] = fill.numpy()
             return selected
-        gaps = upload(is_gap, selected.device).view(-1, *(1 for _ in self._features))
+        gaps = upload(is_gap, selected.device).view(-1, *(1 for _ in self.features))
         return torch.where(gaps, send(fill, selected.device), selected)
 
     def _part_numbers(self, starts: np.ndarray) -> np.ndarray:
@@ -118,6 +124,39 @@ def compiled_lay_out(
     source = compiled.kernel.hold(parts, row_bytes(first))
     compiled.kernel.lay_out(source, out, starts, lengths, targets, fill, _threads(out))
     return out
+
+
+class Numberer:
+    """Stands in for a `Copier`. Each span counts up from its start if `rising`, and else repeats that number."""
+
+    on_host, position_bytes, features = True, 8, ()
+
+    def __init__(self, rising: bool) -> None:
+        self._rising = rising
+
+    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
+        """Return `total` numbers with each span at its target, and 0 elsewhere.
+
+        >>> Numberer(rising=True).lay_out(np.array([5, 1]), np.array([2, 1]), np.array([0, 3]), 5).tolist()
+        [5, 6, 0, 1, 0]
+        """
+        if compiled.kernel is not None:
+            out = np.empty(total, np.int64)
+            compiled.kernel.count(out, starts, lengths, targets, self._rising)
+            return out
+        out = np.zeros(total, np.int64)
+        out[positions(targets, lengths)] = positions(starts, lengths) if self._rising else starts.repeat(lengths)
+        return out
+
+
+def spans_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each of these rows starts, and how long it is."""
+    if compiled.kernel is not None and offsets.dtype == np.int64 and offsets.flags.c_contiguous:
+        out = np.empty((2, len(rows)), np.int64)
+        compiled.kernel.locate(out, offsets, np.ascontiguousarray(rows, np.int64))
+        return out[0], out[1]
+    starts = offsets.take(rows)
+    return starts, offsets[1:].take(rows) - starts
 
 
 def _threads(out: np.ndarray) -> int:

@@ -7,17 +7,17 @@ its own, which still keeps the chunk alive. Whatever numpy cannot view goes thro
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom._spans import offsets_of
+from batchloom._spans import offsets_of, positions
 from batchloom.columns.arrays import Array, always_holds, blocks, cast, own_tensor, upload, zero
 from batchloom.columns.column import Column, as_column, decode
-from batchloom.columns.copier import Copier
+from batchloom.columns.copier import Copier, Numberer
 
 CHUNK_BYTES = 256 * 1024
 CHUNK_BATCHES = 64
@@ -25,6 +25,8 @@ _STRETCH_ROWS = 16_384
 _BLOCK_BYTES = 1 << 22
 
 T = TypeVar("T")
+
+_view: Callable[..., np.ndarray] = np.ndarray  # of a shape, a dtype, a buffer and an offset in bytes
 
 
 class Selection:
@@ -144,14 +146,22 @@ def gather_lengths(column: Column, selection: Selection) -> Iterator[np.ndarray]
         yield from map(np.ndarray.copy, _cut(_located(column, stretch)[1], stretch.bounds))
 
 
+def gather_offsets(column: Column, selection: Selection) -> Iterator[np.ndarray]:
+    """Yield where each row starts when a batch's rows lie end to end, and where the last one ends, as new arrays."""
+    for stretch, _, placed in placements(column, selection, end_to_end):
+        offsets = np.append(placed.targets, placed.targets[-1] + placed.lengths[-1])
+        yield from (offsets[start : stop + 1] - offsets[start] for start, stop in stretch.spans())
+
+
 def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
     """Yield the values of each batch's rows, end to end."""
     return gather_arranged(column, selection, end_to_end, zero(column.dtype))
 
 
-def placements(
-    column: Column, selection: Selection, arrange: Arrangement
-) -> Iterator[tuple[Selection, np.ndarray, Placement]]:
+Placed = tuple[Selection, np.ndarray, Placement]
+
+
+def placements(column: Column, selection: Selection, arrange: Arrangement) -> Iterator[Placed]:
     """Yield each stretch of batches, where its rows' kept positions start in the column, and where they go."""
     for stretch in selection.stretches():
         starts, lengths = _located(column, stretch)
@@ -160,32 +170,46 @@ def placements(
 
 
 def gather_arranged(column: Column, selection: Selection, arrange: Arrangement, fill: Tensor) -> Iterator[Tensor]:
-    """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between. See Note [Host gathers]."""
-    copier, features = Copier(column), column.features
+    """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between."""
+    return chain.from_iterable(_laid_out(Copier(column, fill), placements(column, selection, arrange)))
 
-    def chunks() -> Iterator[Iterable[Tensor]]:
-        for stretch, starts, placed in placements(column, selection, arrange):
-            sizes = placed.shapes.prod(1)
-            shapes = [(*shape, *features) for shape in placed.shapes.tolist()]
-            rows, ends = stretch.bounds.tolist(), offsets_of(sizes).tolist()
-            costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
-            groups = _groups(offsets_of(costs), CHUNK_BYTES) if copier.on_host else range(len(stretch) + 1)
-            for first, stop in pairwise(groups):
-                own, base = slice(rows[first], rows[stop]), ends[first]
-                targets = placed.targets[own] - base
-                chunk = copier.lay_out(starts[own], placed.lengths[own], targets, ends[stop] - base, fill)
-                if isinstance(chunk, Tensor):
-                    yield (chunk.view(shapes[first]),)
-                    continue
-                flat = [chunk[begin - base : end - base] for begin, end in pairwise(ends[first : stop + 1])]
-                yield map(torch.from_numpy, map(np.ndarray.reshape, flat, shapes[first:stop]))
 
-    return chain.from_iterable(chunks())
+def gather_positions(column: Column, selection: Selection, arrange: Arrangement) -> Iterator[Tensor]:
+    """Yield, on the host, each arranged value's position in its row, and 0 at padding."""
+    runs = ((part, np.zeros_like(starts), placed) for part, starts, placed in placements(column, selection, arrange))
+    return chain.from_iterable(_laid_out(Numberer(rising=True), runs))
+
+
+def gather_row_numbers(column: Column, selection: Selection, arrange: Arrangement, first: int) -> Iterator[Tensor]:
+    """Yield, on the host, the number of each arranged value's row in its batch, from `first` on, and 0 at padding."""
+    stretches = placements(column, selection, arrange)
+    runs = ((part, positions(first, np.diff(part.bounds)), placed) for part, _, placed in stretches)
+    return chain.from_iterable(_laid_out(Numberer(rising=False), runs))
+
+
+def _laid_out(copier: Copier | Numberer, stretches: Iterable[Placed]) -> Iterator[Iterable[Tensor]]:
+    """Yield the batches of one chunk after another. See Note [Host gathers]."""
+    for stretch, starts, placed in stretches:
+        sizes, shapes = placed.shapes.prod(1), [[*shape, *copier.features] for shape in placed.shapes.tolist()]
+        costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
+        groups = np.array(_groups(offsets_of(costs), CHUNK_BYTES) if copier.on_host else range(len(stretch) + 1))
+        ends, rows = offsets_of(sizes), stretch.bounds[groups]
+        bases = ends[groups]
+        targets = placed.targets - bases[:-1].repeat(np.diff(rows))
+        offsets = ((ends[:-1] - bases[:-1].repeat(np.diff(groups))) * copier.position_bytes).tolist()
+        chunks = zip(pairwise(groups.tolist()), pairwise(rows.tolist()), np.diff(bases).tolist(), strict=True)
+        for (first, stop), (low, high), total in chunks:
+            chunk = copier.lay_out(starts[low:high], placed.lengths[low:high], targets[low:high], total)
+            if isinstance(chunk, Tensor):
+                yield (chunk.view(shapes[first]),)
+            else:
+                views = map(_view, shapes[first:stop], repeat(chunk.dtype), repeat(chunk), offsets[first:stop])
+                yield map(torch.from_numpy, views)
 
 
 def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
-    copier, parts, fill = Copier(column), column.parts, zero(column.dtype)
+    copier, parts = Copier(column), column.parts
     for first in range(0, len(column), _STRETCH_ROWS):
         all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _STRETCH_ROWS, len(column))))
         for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
@@ -196,7 +220,7 @@ def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
             elif column.kind == "dense":
                 yield copier.take(starts), lengths
             else:
-                yield copier.lay_out(starts, lengths, offsets[:-1], int(offsets[-1]), fill), lengths
+                yield copier.lay_out(starts, lengths, offsets[:-1], int(offsets[-1])), lengths
 
 
 def check_cast(column: Column, dtype: torch.dtype, where: str) -> None:

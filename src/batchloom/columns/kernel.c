@@ -20,11 +20,12 @@
 #undef MIN
 #define MIN(one, other) ((one) < (other) ? (one) : (other))
 
+#define VERSION 2       /* raised, here and in compiled.py, when a function is added or changed */
 #define SOURCE "batchloom.source"
 #define BLOCK 1024      /* rows whose addresses are found before any of them is copied */
-#define AHEAD 8192      /* bytes that are requested from memory before they are needed */
-#define PIECE 512       /* bytes that are copied between two requests */
-#define LONG_ROW 16384  /* bytes from which a row is one piece */
+#define AHEAD 16        /* rows that are requested from memory before they are needed */
+#define HEAD 1024       /* bytes that are requested of a row; the processor foresees the rest */
+#define BURST 16        /* numbers of a run that are written at once */
 #define LINE 64         /* bytes of a cache line */
 #define PATTERN 256     /* bytes of the repeated fill value */
 #define MAX_THREADS 64
@@ -58,11 +59,13 @@ INLINE const char *find(const Source *source, int64_t start, int64_t length)
     return (const char *)source->parts[bound - source->bounds].buf + (start - bound[0]) * source->width;
 }
 
-INLINE void request(const char *address, int64_t bytes)
+/* Rows that vary in length go four lines at a time, so that most of them take the same branches. */
+INLINE void request(const char *address, int64_t bytes, const int dense)
 {
-    for (int64_t at = 0; at < bytes; at += LINE)
-        PREFETCH(address + at);
-    PREFETCH(address + bytes - 1);
+    const int64_t last = MIN(bytes, HEAD) - 1, lines = dense ? 1 : 4;
+    for (int64_t at = 0; last >= 0 && at < last + LINE; at += lines * LINE)
+        for (int64_t line = 0; line < lines; line++)
+            PREFETCH(address + MIN(at + line * LINE, last));
 }
 
 INLINE void fill(char *out, int64_t bytes, const char *pattern)
@@ -92,18 +95,13 @@ INLINE int copy_numbers(const Job *job, const int64_t width)
     return 0;
 }
 
-/* The C library copies a long row fastest in one call. */
-INLINE int64_t piece(int64_t size)
-{
-    return size < LONG_ROW ? PIECE : size;
-}
-
-/* Rows lie far apart, where the processor cannot foresee them, and it foresees nothing past the end of a page. So
- * memory is requested AHEAD bytes before it is copied, a piece at a time. Dense rows have the length 1 and no gaps. */
+/* Rows lie far apart, where the processor cannot foresee them, so each is requested AHEAD rows before it is copied.
+ * Dense rows have the length 1 and no gaps. */
 INLINE int copy_spans(const Job *job, const int dense)
 {
     const char *from[BLOCK];
     const int64_t width = job->source->width, end = job->end * width;
+    const int64_t ahead = dense && width <= 4 * LINE ? 4 * AHEAD : AHEAD;
     int64_t sizes[BLOCK], written = job->begin * width;
     for (int64_t first = 0; first < job->rows; first += BLOCK) {
         const int64_t count = MIN(job->rows - first, BLOCK);
@@ -113,8 +111,9 @@ INLINE int copy_spans(const Job *job, const int dense)
             if (length != 0 && from[row] == NULL)
                 return 1;
             sizes[row] = length * width;
+            if (row < ahead)
+                request(from[row], sizes[row], dense);
         }
-        int64_t next_row = 0, next_byte = 0, pending = 0;
         for (int64_t row = 0; row < count; row++) {
             const int64_t position = dense ? 0 : job->targets[first + row], size = sizes[row];
             if (position < 0 || position > job->end)
@@ -122,26 +121,43 @@ INLINE int copy_spans(const Job *job, const int dense)
             const int64_t target = dense ? written : position * width;
             if (target < written || size > end - target)
                 return 1;
+            if (row + ahead < count)
+                request(from[row + ahead], sizes[row + ahead], dense);
             if (target > written)
                 fill(job->out + written, target - written, job->pattern);
-            for (int64_t done = 0; done < size; done += piece(size)) {
-                while (pending < AHEAD && next_row < count) {
-                    const int64_t bytes = MIN(sizes[next_row] - next_byte, piece(sizes[next_row]));
-                    if (bytes > 0)
-                        request(from[next_row] + next_byte, MIN(bytes, PIECE));
-                    pending += bytes;
-                    if ((next_byte += bytes) == sizes[next_row])
-                        next_row++, next_byte = 0;
-                }
-                const int64_t bytes = MIN(size - done, piece(size));
-                memcpy(job->out + target + done, from[row] + done, (size_t)bytes);
-                pending -= bytes;
-            }
+            if (size > 0)
+                memcpy(job->out + target, from[row], (size_t)size);
             written = target + size;
         }
     }
     if (end > written)
         fill(job->out + written, end - written, job->pattern);
+    return 0;
+}
+
+/* Write runs of numbers that rise by `step`, and zeros between them. The end of a loop is hard to predict, so a run is
+ * written BURST numbers at a time, and what follows overwrites those that were too many. */
+INLINE int count_runs(const Job *job, const uint64_t step)
+{
+    uint64_t *out = (uint64_t *)job->out;
+    int64_t written = 0;
+    for (int64_t row = 0; row < job->rows; row++) {
+        const int64_t target = job->targets[row], length = job->lengths[row];
+        if (target < written || target > job->end || length < 0 || length > job->end - target)
+            return 1;
+        if (target > written)
+            memset(out + written, 0, (size_t)(target - written) * 8);
+        uint64_t number = (uint64_t)job->starts[row], *at = out + target, *stop = at + length;
+        if (job->end - target - length >= BURST)
+            for (; at < stop; at += BURST, number += BURST * step)
+                for (uint64_t place = 0; place < BURST; place++)
+                    at[place] = number + place * step;
+        for (; at < stop; at++, number += step)
+            *at = number;
+        written = target + length;
+    }
+    if (job->end > written)
+        memset(out + written, 0, (size_t)(job->end - written) * 8);
     return 0;
 }
 
@@ -319,6 +335,63 @@ static PyObject *lay_out(PyObject *module, PyObject *arguments)
     return result;
 }
 
+static PyObject *count(PyObject *module, PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer out, firsts, lengths, targets;
+    int rising, failed;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*y*p", &out, &firsts, &lengths, &targets, &rising))
+        return NULL;
+    const Py_ssize_t rows = firsts.len / 8;
+    if (holds_integers(&out, out.len / 8) && holds_integers(&firsts, rows) && holds_integers(&lengths, rows) &&
+        holds_integers(&targets, rows)) {
+        const Job job = {.starts = firsts.buf, .lengths = lengths.buf, .targets = targets.buf, .rows = rows,
+                         .end = out.len / 8, .out = out.buf};
+        Py_BEGIN_ALLOW_THREADS
+        failed = rising ? count_runs(&job, 1) : count_runs(&job, 0);
+        Py_END_ALLOW_THREADS
+        result = failed ? outside() : Py_NewRef(Py_None);
+    }
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&firsts);
+    PyBuffer_Release(&lengths);
+    PyBuffer_Release(&targets);
+    return result;
+}
+
+static int read_offsets(const int64_t *offsets, uint64_t known, const uint64_t *rows, int64_t count, int64_t *out)
+{
+    for (int64_t at = 0; at < count; at++) {
+        const uint64_t row = rows[at], later = rows[MIN(at + 4 * AHEAD, count - 1)];
+        if (row >= known)
+            return 1;
+        PREFETCH(offsets + MIN(later, known));
+        out[at] = offsets[row];
+        out[count + at] = (int64_t)((uint64_t)offsets[row + 1] - (uint64_t)out[at]);
+    }
+    return 0;
+}
+
+static PyObject *locate(PyObject *module, PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer out, offsets, rows;
+    int failed;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*", &out, &offsets, &rows))
+        return NULL;
+    const Py_ssize_t count = rows.len / 8, bounds = offsets.len / 8;
+    if (holds_integers(&rows, count) && holds_integers(&out, 2 * count) && holds_integers(&offsets, bounds)) {
+        Py_BEGIN_ALLOW_THREADS
+        failed = read_offsets(offsets.buf, bounds ? (uint64_t)bounds - 1 : 0, rows.buf, count, out.buf);
+        Py_END_ALLOW_THREADS
+        result = failed ? outside() : Py_NewRef(Py_None);
+    }
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&offsets);
+    PyBuffer_Release(&rows);
+    return result;
+}
+
 static PyMethodDef functions[] = {
     {"hold", hold, METH_VARARGS,
      "hold(parts, width): return a source over a tuple of contiguous buffers, with positions of `width` bytes."},
@@ -326,10 +399,22 @@ static PyMethodDef functions[] = {
      "take(source, out, starts, threads): copy one position for each start, end to end."},
     {"lay_out", lay_out, METH_VARARGS,
      "lay_out(source, out, starts, lengths, targets, fill, threads): copy spans to rising targets, and fill the rest."},
+    {"count", count, METH_VARARGS,
+     "count(out, firsts, lengths, targets, rising): write runs of int64 at rising targets, and zero the rest."},
+    {"locate", locate, METH_VARARGS,
+     "locate(out, offsets, rows): write each row's start, and then each row's length."},
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "kernel", .m_methods = functions};
+static int add_version(PyObject *module)
+{
+    return PyModule_AddIntConstant(module, "VERSION", VERSION);
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_version}, {0, NULL}};
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT, .m_name = "kernel", .m_methods = functions, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit_kernel(void)
 {

@@ -12,7 +12,7 @@ from batchloom._spans import offsets_of
 from batchloom.columns import tree
 from batchloom.columns.chunks import is_text, text_column
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.samples import concatenate, stack
+from batchloom.columns.samples import concatenate_column, stack
 from batchloom.columns.tables import chosen, is_a
 
 
@@ -42,7 +42,7 @@ def from_rows(rows: Sequence[Any], where: str, any_varies: bool) -> Any:
 
 
 def _ragged(rows: Sequence[Any], where: str) -> Ragged:
-    values, lengths = concatenate(rows, where)
+    values, lengths = concatenate_column(rows, where)
     return Ragged(values, offsets_of(lengths))
 
 

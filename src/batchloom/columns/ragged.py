@@ -11,7 +11,8 @@ from torch import Tensor
 from batchloom._spans import offsets_of
 from batchloom.columns.arrays import Array, check_array, on_device, own_tensor
 from batchloom.columns.column import Column
-from batchloom.columns.samples import concatenate
+from batchloom.columns.copier import spans_of
+from batchloom.columns.samples import concatenate_column
 
 
 class Ragged(Column):
@@ -40,7 +41,7 @@ class Ragged(Column):
         sequences = list(sequences)
         if not sequences:
             raise ValueError("Ragged.from_sequences got no sequences. Give at least one.")
-        values, lengths = concatenate(sequences, "The list of sequences")
+        values, lengths = concatenate_column(sequences, "The list of sequences")
         return cls(values, offsets_of(lengths))
 
     @property
@@ -51,9 +52,7 @@ class Ragged(Column):
         return self.offsets.shape[0] - 1
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        offsets = self.offsets.numpy()
-        starts = offsets.take(rows)
-        return starts, offsets[1:].take(rows) - starts
+        return spans_of(self.offsets.numpy(), rows)
 
     def row_lengths(self) -> np.ndarray:
         return np.diff(self.offsets.numpy())

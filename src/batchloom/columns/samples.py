@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom.columns.arrays import canonical, cast, common_dtype, dtype_of, own_tensor
+from batchloom.columns.arrays import NUMPY_DTYPES, canonical, cast, common_dtype, dtype_of, host_view, own_tensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _DOUBLE = {torch.float64, torch.complex128, np.dtype(np.float64), np.dtype(np.complex128)}
@@ -143,6 +143,17 @@ def concatenate(items: Sequence[Any], where: str, target: torch.dtype | None = N
         raise ValueError(f"{where} holds single values such as {items[0]!r}, not sequences. Give each an axis.")
     _refuse_other_shapes(tensors, 1, where, "Only the first axis may vary here; Pad takes more.")
     return torch.cat(tensors), np.array([len(tensor) for tensor in tensors])
+
+
+def concatenate_column(items: Sequence[Any], where: str) -> tuple[Tensor, np.ndarray]:
+    """Like `concatenate`, into numpy's memory. Unlike torch, it asks for huge pages, where rows are found sooner."""
+    first = items[0]
+    if _one_dtype(items, Tensor) and first.layout is torch.strided and host_view(first) is not None and first.numel():
+        with contextlib.suppress(RuntimeError, IndexError):  # the general path names the cause, or keeps gradients
+            lengths = np.array([item.shape[0] for item in items], np.int64)
+            values = torch.from_numpy(np.empty((lengths.sum(), *first.shape[1:]), NUMPY_DTYPES[first.dtype]))
+            return torch.cat(tuple(items), out=values), lengths
+    return concatenate(items, where)
 
 
 def _concatenate_alike(items: Sequence[Any], where: str, target: torch.dtype | None) -> tuple[Tensor, Any] | None:
