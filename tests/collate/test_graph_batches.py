@@ -82,10 +82,13 @@ def test_node_numbers_in_a_dense_column_are_shifted():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", ["root_index", "face"])
-def test_a_field_that_pyg_would_shift_brings_a_warning(name):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("root_index", r"shift=\['root_index'\]"), ("face", r"shift=\['face'\]"), ("part_batch", "subgraphs")],
+)
+def test_a_field_that_pyg_would_shift_brings_a_warning(name, message):
     for make in both_ways({name: tensor([2, 1])}):
-        with pytest.warns(UserWarning, match=rf"shift=\['{name}'\]"):
+        with pytest.warns(UserWarning, match=message):
             make()
     assert [make()[name].tolist() for make in both_ways({name: tensor([2, 1])}, shift=[])] == [[2, 1]] * 2
 

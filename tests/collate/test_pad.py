@@ -120,6 +120,33 @@ def test_labels_padded_with_the_default_bring_one_warning(loader):
     assert batches([[1, 2], [3, 4]], None)[0]["labels"].tolist() == [[1, 2], [3, 4]]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loader", [TensorLoader, lambda data, *args, **more: DatasetLoader(Rows(data), *args, **more)])
+@pytest.mark.parametrize(
+    ("make", "advice", "right", "mask"),
+    [
+        (lambda: Pad(1), r"Group\(input_ids=Pad\(val=1\)\)", Group(input_ids=Pad(val=1)), [1, 0]),
+        (
+            lambda: Group(input_ids=Pad(side="left")),
+            r"attention_mask=Pad\(side='left'\)",
+            Group(input_ids=Pad(side="left"), attention_mask=Pad(side="left")),
+            [0, 1],
+        ),
+    ],
+    ids=["val", "side"],
+)
+def test_a_tokenizers_mask_that_would_show_padding_brings_one_warning(loader, make, advice, right, mask):
+    ids, ones = ragged(torch.arange(5, 11), [1, 2, 1, 2]), ragged(torch.ones(6, dtype=torch.int64), [1, 2, 1, 2])
+
+    def batches(collate):
+        return list(loader({"input_ids": ids, "attention_mask": ones}, StandardBatches(2), collate=collate))
+
+    with pytest.warns(UserWarning, match=advice) as said:
+        batches(make())
+    assert len(said) == 1
+    assert batches(right)[0]["attention_mask"].tolist() == [mask, [1, 1]]
+
+
 def test_options_leave_fields_of_a_fixed_length_alone():
     samples = [{"ids": [1] * length, "features": [0.5] * 3, "y": 7} for length in (1, 5)]
     batch = Pad(dtype="int16", max_length=2, round_to=4)(samples)

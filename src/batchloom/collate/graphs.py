@@ -90,7 +90,14 @@ class Graphs(EndToEnd):
 
     def _warn_of_unshifted(self, graph: Mapping[Any, Any]) -> None:
         for name in graph:
-            if isinstance(name, str) and name != self.edge_index and ("index" in name or name == "face"):
+            if not isinstance(name, str) or name == self.edge_index:
+                continue
+            if "batch" in name:
+                self.warn_once(
+                    f"PyG would take {name!r} for numbers of subgraphs and raise them from graph to graph, but Graphs "
+                    "leaves it as it is. Raise them yourself if you need that, and give Graphs(shift=[])."
+                )
+            elif "index" in name or name == "face":
                 self.warn_once(
                     f"PyG would take {name!r} for node numbers and shift it, but Graphs leaves it as it is. "
                     f"If it holds node numbers, give Graphs(shift=[{name!r}]), and if not, Graphs(shift=[])."

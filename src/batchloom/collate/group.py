@@ -93,6 +93,12 @@ class Group(BuiltIn):
             return container, dict(zip(keys, self.fields.values(), strict=True))
         if unknown := [key for key in self.fields if key not in keys]:
             raise ValueError(f"The Group names {unknown[0]!r}, but the fields of {tree.name(path)} are {keys}.")
+        ids = self.fields.get("input_ids")
+        if isinstance(ids, Pad) and ids.side == "left" and "attention_mask" in keys - self.fields.keys():
+            self.warn_once(
+                "input_ids is padded on the left, but attention_mask gets the default, which pads on the right. "
+                "Add attention_mask=Pad(side='left') to the Group."
+            )
         return node, {key: self.fields.get(key, self._default) for key in keys}
 
     def from_samples(self, samples: Sequence[Any], path: tree.Path) -> Part:

@@ -123,7 +123,7 @@ class Pad(SequenceCollate):
         self._warn_of_later_axes(field)
         padding = self._padding
         batch, extents = pad_arrays(field, padding, self.val, self.dtype)
-        self._warn_of_labels(field.path, extents)
+        self._warn_of_val(field.path, extents)
         if self.mask is None and self.lengths is None:
             return Part(batch)
         mask, lengths = self._derived(batch.device)
@@ -136,16 +136,21 @@ class Pad(SequenceCollate):
 
     def _join_vectors(self, field: Field) -> Part:
         batch, lengths = pad_vectors(field, self._padding, self.val, self.dtype)
-        self._warn_of_labels(field.path, lengths)
+        self._warn_of_val(field.path, lengths)
         if self.mask is None and self.lengths is None:
             return Part(batch)
         return Part(batch, siblings_of(lengths, self._derived(batch.device)))
 
-    def _warn_of_labels(self, path: tree.Path, lengths: np.ndarray) -> None:
+    def _warn_of_val(self, path: tree.Path, lengths: np.ndarray) -> None:
         if self.val is None and path[-1:] == ("labels",) and np.ptp(lengths, 0).any():
             self.warn_once(
                 f"{tree.name(path)} varies in length and is padded with 0, which a loss takes for a real label. "
                 "Use Group(labels=Pad(val=-100)), or CausalLM() for a causal model. If 0 is right, give val=0."
+            )
+        if self.val and path[-1:] == ("attention_mask",) and self.val > 0 and np.ptp(lengths, 0).any():
+            self.warn_once(
+                f"{tree.name(path)} is padded with {self.val}, so a model would attend to the padding. "
+                f"Give that value to the ids alone: Group(input_ids=Pad(val={self.val}))."
             )
 
     def _warn_of_later_axes(self, field: Field) -> None:
@@ -187,8 +192,8 @@ class Pad(SequenceCollate):
     def read_column(self, column: Column, path: tree.Path) -> Part:
         if resolve_axes(self.sizing.axes, 1 + len(column.features)) != (0,):
             return self._read_rows(column, path)
-        if path[-1:] == ("labels",):
-            self._warn_of_labels(path, column.row_lengths())
+        if path[-1:] in (("labels",), ("attention_mask",)):
+            self._warn_of_val(path, column.row_lengths())
         fill = fill_value(self.val, self.dtype or column.dtype, tree.name(path))
         padding, lengths = self._padding, partial(gather_lengths, column)
         read: Reader
