@@ -61,11 +61,23 @@ def test_graphs_are_not_packed(report):
     assert "pads nothing" in said and "packing" not in said
 
 
-def test_labels_that_go_with_length_are_named(report):
+def test_labels_that_go_with_length_are_named_and_the_recommendation_heeds_that(report):
     lengths = np.random.default_rng(0).integers(1, 40, size=2000)
     Path("mail.csv").write_text("body,kind\n" + "".join(f"{'a ' * n},{'spam' if n > 30 else 'ham'}\n" for n in lengths))
     said = report("data.source.path=mail.csv", "data.source.text=[body]", "data.source.target=kind")
     assert re.search(r"length_buckets skews the labels: \d+% of its batches hold no 'spam'", said)
+    said = report("data.source.path=mail.csv", "data.source.text=[body]", "data.source.target=kind", "data/collate=pad")
+    assert float(row(said, "length_buckets")[4][:-1]) < float(row(said, "global_batches")[4][:-1])
+    assert "Recommended: data/sampler=global_batches data.sampler.step_rows=" in said
+    assert "Warning: global_batches" not in said
+
+
+def test_split_rows_are_counted_as_training_has_them(report, train, text):
+    split = ["data/sampler=packing", "data.sampler.pack_length=4", "data.sampler.overflow=split"]
+    split.append("data.weights=balanced")
+    said = report(*text, *split)
+    train(*text, *split, "trainer.max_epochs=1")
+    assert int(row(said, "packing")[1]) == json.loads(Path("run/run.json").read_text())["plan"]["steps"]
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("b/c.svg", b"<?xml")])

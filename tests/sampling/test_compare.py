@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from batchloom import LengthBuckets, PlanSampler, StandardBatches, compare_strategies
+from batchloom import LengthBuckets, Packing, PlanSampler, StandardBatches, compare_strategies
 
 
 def lengths(rows, seed=0):
@@ -88,6 +88,16 @@ def test_a_label_that_goes_with_length_is_warned_of():
     warned = {warning.split()[0] for warning in comparison.warnings}
     assert not warned & {"standard", "global_batches", comparison.recommended}
     assert compare_strategies(keys, 32).recommended in warned
+
+
+def test_a_strategy_that_loses_tokens_or_draws_too_many_rows_is_named_and_not_recommended():
+    keys = lengths(100)
+    assert compare_strategies(keys).recommended == "packing"
+    comparison = compare_strategies(keys, strategies={"packing": Packing(64, batch_size=50, overflow="truncate")})
+    assert comparison.recommended != "packing"
+    assert f"Warning: packing: {(keys > 64).sum()} of 100 rows are cut" in str(comparison)
+    comparison = compare_strategies(lengths(640), weights=np.ones(640))
+    assert "Warning: key_buckets: With these weights an epoch draws" in str(comparison)
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(200, 2), (500, 40), (5000, 2), (5000, 77)])

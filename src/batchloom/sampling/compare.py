@@ -1,6 +1,7 @@
 """Compares strategies on one set of keys, without reading or training anything."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -93,30 +94,33 @@ def compare_strategies(
     chosen = {name: strategy for name, strategy in named.items() if strategy is not None}
     if "standard" not in chosen:
         raise ValueError("The others are measured against standard batches, so 'standard' cannot be left out.")
-    reports, skews = {}, {}
+    reports, warned = {}, {}
     edges: tuple[float, ...] = ()
     for name, strategy in chosen.items():
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategies holds {strategy!r:.40}. Give strategies, such as LengthBuckets(64).")
         pieces = None if lengths is None else strategy.pieces(lengths)
-        if pieces is None or len(pieces.rows) == standard.rows:
-            sampler = sampler_of(strategy, keys, weights)
-            plan = sampler.plan()
-        else:
-            shares = None if standard.weights is None else standard.weights[pieces.rows]
-            sampler = sampler_of(strategy, pieces.lengths, shares)
-            plan = Plan(pieces.rows[sampler.plan().order], sampler.plan().bounds)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # they follow, with the strategy's name
+            if pieces is None or len(pieces.rows) == standard.rows:
+                sampler = sampler_of(strategy, keys, weights)
+                plan = sampler.plan()
+            else:
+                shares = None if standard.weights is None else standard.weights[pieces.rows]
+                sampler = sampler_of(strategy, pieces.lengths, shares)
+                plan = Plan(pieces.rows[sampler.plan().order], sampler.plan().bounds)
+        warned[name] = [f"{name}: {caveat}" for caveat in sampler.planner.caveats_of_strategy()]
         reports[name] = sampler.report()
         if strategy.accumulate is not None:  # it mixes optimizer steps, not their parts
             plan = Plan(plan.order, plan.bounds[:: strategy.accumulate * world_size])
         if classes is not None and (skew := _label_skew(plan, classes)):
-            skews[name] = f"{name} skews the labels: {skew}."
+            warned[name].append(f"{name} skews the labels: {skew}.")
         if name == "length_buckets" and lengths is not None and lengths.ndim == 1:
             buckets = strategy.prepare(lengths, standard.job)
             edges = tuple(buckets.widest(lengths).tolist()) if isinstance(buckets, Buckets) else ()
-    sound = {name: report for name, report in reports.items() if name not in skews or name == "standard"}
+    sound = {name: report for name, report in reports.items() if not warned[name] or name == "standard"}
+    said = tuple(warning for each in warned.values() for warning in each)
     totals = None if lengths is None else row_totals(as_keys(lengths, as_lengths=True))
-    return Comparison(chosen, reports, _recommend(sound, chosen), tuple(skews.values()), totals, edges, world_size)
+    return Comparison(chosen, reports, _recommend(sound, chosen), said, totals, edges, world_size)
 
 
 def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int, ranks: int) -> dict[str, Strategy]:

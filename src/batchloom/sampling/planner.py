@@ -103,7 +103,13 @@ class Planner:
 
     def caveats(self) -> list[str]:
         """Describe how every epoch differs from giving each row once, and whole."""
-        return self._caveats_of_rows() + self._caveats_of_cuts()
+        zero = 0 if self.weights is None else np.count_nonzero(self.weights == 0)
+        unweighted = [f"{zero} of {self.rows} rows have a weight of 0, and can never be drawn."] if zero else []
+        return unweighted + self.caveats_of_strategy()
+
+    def caveats_of_strategy(self) -> list[str]:
+        """Return those caveats that another strategy might not have."""
+        return (self._caveats_of_rows() if self.weights is None else self._caveats_of_draws()) + self._caveats_of_cuts()
 
     def _caveats_of_cuts(self) -> list[str]:
         if self.lost is None or self.lengths is None:
@@ -115,8 +121,6 @@ class Planner:
         ]
 
     def _caveats_of_rows(self) -> list[str]:
-        if self.weights is not None:
-            return self._caveats_of_weights(self.weights)
         rows = len(self.grouping.plan(self._rng(0)).order) if self.varies else self.rows
         if self.first_count > rows:
             return [
@@ -129,17 +133,14 @@ class Planner:
         cause = "their buckets hold less than one batch" if self.shuffle else "there is no shuffle"
         return [f"{never} of {self.rows} rows can never be drawn: drop_last is on, and {cause}."] if never > 0 else []
 
-    def _caveats_of_weights(self, weights: np.ndarray) -> list[str]:
-        found = []
-        if zero := np.count_nonzero(weights == 0):
-            found.append(f"{zero} of {self.rows} rows have a weight of 0, and can never be drawn.")
+    def _caveats_of_draws(self) -> list[str]:
         drawn = len(self.plan(0).order)
-        if self.replacement and not _ROWS_DRAWN[0] <= drawn / self.rows <= _ROWS_DRAWN[1]:
-            found.append(
-                f"With these weights an epoch draws {drawn} rows, but the data has {self.rows}: each batch is drawn "
-                "full, and their count is kept. For an epoch of about as many rows as the data, set replacement=False."
-            )
-        return found
+        if not self.replacement or _ROWS_DRAWN[0] <= drawn / self.rows <= _ROWS_DRAWN[1]:
+            return []
+        return [
+            f"With these weights an epoch draws {drawn} rows, but the data has {self.rows}: each batch is drawn "
+            "full, and their count is kept. For an epoch of about as many rows as the data, set replacement=False."
+        ]
 
     @property
     def _keys(self) -> np.ndarray:
