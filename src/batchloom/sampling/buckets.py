@@ -7,7 +7,7 @@ import torch
 
 from batchloom._shuffle import shuffled_rows
 from batchloom._spans import in_blocks, index_type, offsets_of, positions, runs_in_blocks
-from batchloom.sampling.keys import histogram
+from batchloom.sampling.keys import codes_of
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.search import Search
 from batchloom.sampling.strategy import Grouping
@@ -123,7 +123,7 @@ class Buckets(Grouping):
 
     def plan(self, rng: np.random.Generator | None, epoch: int = 0) -> Plan:
         if rng is None:
-            order = self._members() if self.sort_keys is None else sort_by(histogram(self.sort_keys)[2])
+            order = self._members() if self.sort_keys is None else sort_by(codes_of(self.sort_keys))
         elif self.members is None:
             order = permutation(int(self.offsets[-1]), rng)
         else:

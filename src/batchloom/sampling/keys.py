@@ -214,13 +214,34 @@ def codes_of(keys: np.ndarray) -> np.ndarray:
     return histogram(keys)[2]
 
 
+def _fit_a_table(keys: np.ndarray) -> bool:
+    """Whether the keys are so small that counting them beats sorting."""
+    return keys.dtype.kind == "i" and keys.min() >= 0 and keys.max() <= 4 * len(keys)
+
+
+def tally(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct numbers in rising order, in 64 bits, and how often each occurs."""
+    if not _fit_a_table(keys):
+        distinct, counts = np.unique(keys, return_counts=True)
+        return distinct.astype(np.result_type(distinct, np.int64)), counts
+    counts = np.bincount(keys)
+    return np.flatnonzero(counts), counts[counts > 0]
+
+
+def places_among(tops: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return for each key the first of the rising `tops` that it does not exceed, in the narrowest type."""
+    places = np.empty(len(keys), dtype=np.min_scalar_type(len(tops)))
+    table = tops.searchsorted(np.arange(tops[-1] + 1)).astype(places.dtype) if _fit_a_table(keys) else None
+    for block in in_blocks(len(keys)):
+        places[block] = tops.searchsorted(keys[block]) if table is None else table.take(keys[block])
+    return places
+
+
 def histogram(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the distinct numbers in rising order, how often each occurs, and each row's place among them."""
-    if keys.dtype.kind == "i" and keys.min() >= 0 and keys.max() <= 4 * len(keys):  # counting beats sorting
-        counts = np.bincount(keys)
-        distinct = np.flatnonzero(counts)
-        places = ((counts > 0).cumsum() - 1).astype(np.min_scalar_type(len(distinct)))
-        return distinct, counts[distinct], places.take(keys)
+    """Return what `tally` does, and each row's place among the distinct numbers."""
+    if _fit_a_table(keys):
+        distinct, counts = tally(keys)
+        return distinct, counts, places_among(distinct, keys)
     distinct, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return distinct.astype(np.result_type(distinct, np.int64)), counts, places
 

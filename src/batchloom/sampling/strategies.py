@@ -12,7 +12,7 @@ from batchloom._spans import offsets_of, round_up
 from batchloom.sampling.boxes import choose_boxes
 from batchloom.sampling.buckets import Buckets, sort_by, without_lone_rows
 from batchloom.sampling.edges import choose_edges
-from batchloom.sampling.keys import Key, check_key, codes_of, histogram
+from batchloom.sampling.keys import Key, check_key, codes_of, places_among, tally
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.strategy import Grouping, Job, Multiple, Strategy, row_totals
 
@@ -155,7 +155,7 @@ class _ByLength(_InBuckets, ABC):
     def _by_width(self, row_widths: np.ndarray, job: Job) -> Buckets:
         if row_widths.ndim > 1:
             return self._by_widths(row_widths, job)
-        widths, counts, places = histogram(row_widths)
+        widths, counts = tally(row_widths)
         edges = choose_edges(widths, counts, self.num_buckets, self._caps, self._shortfall_cost)
         if self.even_sizes:  # rows that could pair must not share a bucket with those that cannot
             edges = np.union1d(edges, np.flatnonzero(self._caps(widths) > 1)[-1:])
@@ -163,9 +163,8 @@ class _ByLength(_InBuckets, ABC):
         if self.even_sizes:
             three_fit = len(row_widths) > 2 and self._caps(widths[counts.cumsum().searchsorted([3])])[0] > 2
             sizes, caps = without_lone_rows(sizes, caps, three_fit)
-            return self._buckets(sort_by(places), sizes, caps, job, sort_keys=row_widths)
-        bucket_of_width = edges.searchsorted(np.arange(len(widths))).astype(np.min_scalar_type(len(edges)))
-        return self._buckets(sort_by(bucket_of_width.take(places)), sizes, caps, job, sort_keys=row_widths)
+            return self._buckets(sort_by(codes_of(row_widths)), sizes, caps, job, sort_keys=row_widths)
+        return self._buckets(sort_by(places_among(widths[edges], row_widths)), sizes, caps, job, sort_keys=row_widths)
 
 
 class LengthBuckets(_ByLength):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom._spans import offsets_of, round_up
+from batchloom._spans import in_blocks, offsets_of, round_up
 from batchloom.sampling.buckets import shuffle_within, sort_by
 from batchloom.sampling.keys import as_amounts, codes_of
 from batchloom.sampling.plan import Plan
@@ -80,10 +80,19 @@ class Resampled(Grouping):
         """
         if self.replacement:
             return draw_rows(self.weights, rng)
-        places = np.arange(len(self.keys), dtype=self.by_key.dtype)
-        places = shuffle_within(places, self.key_offsets, rng) if shuffled else places
-        reach = (self.chances[places] if shuffled else self.chances).cumsum()
-        teeth = rng.random() + np.arange(len(places) - self.sure.sum())
         counts = self.sure.copy()
-        counts[places[reach.searchsorted(teeth, "right").clip(max=reach.argmax())]] += 1
+        if shuffled:
+            places = shuffle_within(np.arange(len(counts), dtype=counts.dtype), self.key_offsets, rng)
+            counts[places[self._comb(self.chances[places], rng)]] += 1
+        else:
+            counts[self._comb(self.chances, rng)] += 1
         return self.by_key.repeat(counts)
+
+    def _comb(self, chances: np.ndarray, rng: Rng) -> np.ndarray:
+        reach = chances.cumsum()
+        teeth = rng.random() + np.arange(len(chances) - self.sure.sum())
+        last, picked = reach.searchsorted(reach[-1]), np.empty(len(teeth), dtype=np.int64)
+        for block in in_blocks(len(teeth)):  # each searches a stretch that fits the cache
+            start, stop = reach.searchsorted(teeth[block][[0, -1]], "right")
+            picked[block] = start + reach[start:stop].searchsorted(teeth[block], "right")
+        return picked.clip(max=last)
