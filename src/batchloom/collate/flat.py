@@ -16,7 +16,7 @@ from batchloom.collate.sequences import SequenceCollate
 from batchloom.columns import tree
 from batchloom.columns.arrays import upload
 from batchloom.columns.column import Column
-from batchloom.columns.gather import gather_flat, gather_lengths
+from batchloom.columns.gather import gather_flat, gather_lengths, gather_offsets
 from batchloom.columns.samples import concatenate
 
 
@@ -53,9 +53,17 @@ class Flat(EndToEnd):
     """
 
     def arrange(self, values: Tensor, lengths: np.ndarray) -> FlatBatch:
-        if values.shape[0] >= 2**31:
-            raise ValueError(f"A batch of {len(values)} positions is too long for int32 offsets. Lower batch_size.")
-        return FlatBatch(values, upload(offsets_of(lengths).astype(np.int32), values.device), int(lengths.max()))
+        return _flat_batch(values, offsets_of(lengths))
+
+    def read_column(self, column: Column, path: tree.Path) -> Part:
+        return Part(mapped(_flat_batch, partial(gather_flat, column), partial(gather_offsets, column)))
+
+
+def _flat_batch(values: Tensor, offsets: np.ndarray) -> FlatBatch:
+    if values.shape[0] >= 2**31:
+        raise ValueError(f"A batch of {len(values)} positions is too long for int32 offsets. Lower batch_size.")
+    offsets = offsets.astype(np.int32)
+    return FlatBatch(values, upload(offsets, values.device), int((offsets[1:] - offsets[:-1]).max()))
 
 
 class Jagged(EndToEnd):
