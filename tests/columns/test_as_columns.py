@@ -38,6 +38,16 @@ def test_samples_give_the_batches_that_their_collate_would():
     assert tokens.tolist() == [[1, 2], [3]] and labels.tolist() == [0, 1]
 
 
+def test_samples_may_come_from_an_iterator_or_a_torch_dataset():
+    dataset = torch.utils.data.TensorDataset(numbers(3, 2), torch.arange(3))
+    for samples in (dataset, iter(list(dataset))):
+        assert_same(bl.as_columns(samples), dataset.tensors)
+
+
+def test_batches_whose_strings_are_all_missing_are_joined():
+    assert bl.cat(bl.iter_batches(bl.take_rows({"name": ["a", None]}, [1, 1, 1]), 2)) == {"name": [None] * 3}
+
+
 def test_a_tokenizers_output_is_ragged_even_if_its_rows_happen_to_be_equally_long():
     encoding = pytest.importorskip("transformers").BatchEncoding
     for ids in ([[1, 2], [3]], [[1, 2], [3, 4]]):

@@ -200,6 +200,12 @@ def test_nulls_count_only_in_the_rows_that_a_dataset_shows():
         bl.as_columns(dataset.select([2, 0, 1]))
 
 
+@pytest.mark.parametrize("form", ["table", "record_batch", "pandas", "polars"])
+def test_a_table_is_sent_from_the_dataset_loader_to_the_tensor_loader(form):
+    with pytest.raises(TypeError, match="Give it to a TensorDataModule"):
+        bl.DatasetLoader(FORMS[form](records()), bl.StandardBatches(2))
+
+
 def test_a_datasets_format_picks_its_columns():
     dataset = datasets.Dataset.from_dict(records())
     assert list(bl.as_columns(dataset.with_format("torch", columns=["score", "ids"]))) == ["ids", "score"]

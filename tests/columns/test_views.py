@@ -90,6 +90,13 @@ def test_other_rows_of_the_same_lengths_do_not_resume():
         other.load_state_dict(loader.state_dict())
 
 
+def test_a_view_is_filtered_by_comparing_its_rows():
+    view = bl.take_rows({"label": torch.tensor([2, 0, 1]), "name": ["a", "b", "c"]}, [2, 1, 0])
+    label, name = view.values()
+    masks = [label == 0, label != 0, label < 1, label <= 1, label > 1, label >= 1, name == "a", label == label[::-1]]
+    assert ["".join(bl.take_rows(view, mask)["name"]) for mask in masks] == ["b", "ca", "b", "cb", "a", "ca", "a", "b"]
+
+
 def test_views_copy_no_values():
     values, dense = torch.arange(6), np.arange(3.0)
     data = bl.Ragged(values, [0, 1, 3, 6]), dense
@@ -126,6 +133,7 @@ def test_gradients_flow_through_views():
         (lambda: bl.concat_rows([torch.ones(1, 2), torch.ones(1, 3)]), r"\[2\].*\[3\]"),
         (lambda: bl.Windows(torch.ones(3), 4), "longest series has 3"),
         (lambda: bl.Windows(torch.ones(3), 2, stride=0), "stride"),
+        (lambda: bl.Windows({"a": torch.ones(3)}, 1), "Give one of them"),
         (lambda: bl.Windows(["a"], 1), "strings"),
     ],
 )

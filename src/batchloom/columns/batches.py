@@ -107,7 +107,10 @@ def cat(batches: Iterable[Any], dim: int = 0) -> Any:
 
 
 def _are_strings(items: Sequence[Any]) -> bool:
-    return all(type(item) is list for item in items) and is_text(chain.from_iterable(items))
+    if not all(type(item) is list for item in items):
+        return False
+    values = list(chain.from_iterable(items))
+    return is_text(values) or (bool(values) and all(value is None for value in values))
 
 
 def cat_tensors(tensors: Sequence[Any], where: str, dim: int = 0) -> Tensor:

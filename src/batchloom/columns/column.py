@@ -17,7 +17,8 @@ code that meets a leaf of the data calls `as_column` and never asks for its clas
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partialmethod
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, Literal
@@ -148,6 +149,20 @@ class Column(ABC):
         if isinstance(index, Integral) or getattr(index, "ndim", None) == 0:
             return self.row(operator.index(index))  # type: ignore[arg-type]
         return Picked(self, row_numbers(index, len(self)))
+
+    def _compare(self, other: object, compare: Callable[[Any, Any], Any]) -> Any:
+        """Compare row by row, as an array does, so that `take_rows` can filter by the result."""
+        if self.ragged or (isinstance(other, Column) and other.ragged):
+            return NotImplemented
+        return compare(np.asarray(self), np.asarray(other))
+
+    __eq__ = partialmethod(_compare, compare=operator.eq)  # type: ignore[assignment]
+    __ne__ = partialmethod(_compare, compare=operator.ne)  # type: ignore[assignment]
+    __lt__ = partialmethod(_compare, compare=operator.lt)
+    __le__ = partialmethod(_compare, compare=operator.le)
+    __gt__ = partialmethod(_compare, compare=operator.gt)
+    __ge__ = partialmethod(_compare, compare=operator.ge)
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<column of {len(self)} rows: {self.form}>"

@@ -1,9 +1,10 @@
 """`as_columns`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Dataset, IterableDataset
 
 from batchloom.columns import tree
 from batchloom.columns.column import as_column
@@ -18,7 +19,8 @@ def as_columns(data: Data, names: Sequence[Hashable] | None = None) -> Data:
 
     Args:
         data: A Hugging Face dataset, a pyarrow table, or a pandas or polars frame, whose numbers are not copied. Or,
-            copied once: a list of samples, a mapping of lists such as a tokenizer returns, or a list of PyG graphs.
+            copied once: samples or PyG graphs, in a list, an iterator or a torch dataset; or a mapping of lists such as
+            a tokenizer returns.
         names: The columns to keep, in this order. The others are not looked at.
 
     >>> columns = as_columns([{"ids": [1, 2], "name": "a"}, {"ids": [3], "name": "b"}])
@@ -30,6 +32,10 @@ def as_columns(data: Data, names: Sequence[Hashable] | None = None) -> Data:
     names = None if names is None else list(names)
     if is_foreign(data):
         return from_foreign(data, (), names)
+    if isinstance(data, Iterator):
+        data = list(data)
+    elif isinstance(data, Dataset) and isinstance(data, Sized) and not isinstance(data, IterableDataset):
+        data = [data[row] for row in range(len(data))]
     if isinstance(data, list) and data and is_graph(data[0]):
         return from_graphs(data, names)
     if names is not None:

@@ -20,7 +20,8 @@ def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:
 
     Args:
         data: Anything that `TensorLoader` takes. A table or frame gives a dict.
-        rows: Row numbers in any order, which may repeat; one boolean for each row; or a slice.
+        rows: Row numbers in any order, which may repeat; one boolean for each row; or a slice. The numbers are
+            positions, as for `iloc`, and never the labels of a frame's index.
 
     >>> take_rows({"name": ["a", "b", "c"]}, [2, 0])["name"].tolist()
     ['c', 'a']

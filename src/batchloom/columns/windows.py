@@ -30,7 +30,12 @@ class Windows(View):
 
     def __init__(self, values: Tensor | np.ndarray | Column, size: int, *, stride: int = 1) -> None:
         self.size, self.stride = integer("size", size), integer("stride", stride)
-        column = as_column(usable(values), "Windows' values")
+        if isinstance(converted := usable(values), dict):
+            raise TypeError(
+                f"Windows' values have the columns {list(converted)}. Give one of them, or one array whose first "
+                "axis is time, such as frame.to_numpy()."
+            )
+        column = as_column(converted, "Windows' values")
         if column.kind == "text":
             raise TypeError("Windows' values are strings. Give numbers, such as their token ids.")
         # The steps of a view or of Arrow's chunks do not lie side by side, so such a series is copied once.

@@ -75,8 +75,9 @@ def _field_key(key: str | int, sample: Any) -> Any:
 
 def dataset_length(dataset: Any) -> int:
     """Return the row count of a map-style dataset, and refuse any other kind."""
-    if type(dataset).__name__ == "DataFrame":
-        raise TypeError("A DataFrame is indexed by column. Give its columns, as arrays, to a TensorDataModule.")
+    kind = type(dataset)
+    if kind.__name__ == "DataFrame" or (kind.__module__ == "pyarrow.lib" and hasattr(kind, "column_names")):
+        raise TypeError(f"A {kind.__name__} is indexed by column. Give it to a TensorDataModule or TensorLoader.")
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
             f"A {type(dataset).__name__} is not a map-style dataset. A plan picks rows by number, which an "
