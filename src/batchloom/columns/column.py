@@ -156,8 +156,8 @@ class Column(ABC):
             return NotImplemented
         return compare(np.asarray(self), np.asarray(other))
 
-    __eq__ = partialmethod(_compare, compare=operator.eq)  # type: ignore[assignment]
-    __ne__ = partialmethod(_compare, compare=operator.ne)  # type: ignore[assignment]
+    __eq__ = partialmethod(_compare, compare=operator.eq)
+    __ne__ = partialmethod(_compare, compare=operator.ne)
     __lt__ = partialmethod(_compare, compare=operator.lt)
     __le__ = partialmethod(_compare, compare=operator.le)
     __gt__ = partialmethod(_compare, compare=operator.gt)
