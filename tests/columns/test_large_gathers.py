@@ -52,17 +52,3 @@ def test_a_kept_batch_holds_on_to_little_memory(gather_form, longest):
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert sum(tensor.nbytes for tensor in kept) < held < 2 * 512_000
-
-
-def test_the_memory_of_a_large_batch_is_used_again_only_when_nothing_holds_it(gather_form):
-    lengths = np.random.default_rng(0).integers(140_000, 200_000, 24)
-    rows = ragged(torch.arange(24).repeat_interleave(torch.from_numpy(lengths)), lengths)
-    dense = torch.arange(24)[:, None].repeat(1, 140_000)
-    holders = [lambda batch: batch, lambda batch: batch[0, 5:9], lambda batch: batch.numpy()[:, ::1000]]
-    for data in (rows, dense):
-        kept = {}
-        for row, batch in enumerate(iter_batches(data, 1)):
-            assert (batch == row).all() and batch.untyped_storage().nbytes() == batch.nbytes
-            if row % 4 == 0:
-                kept[row] = holders[row % 3](batch)
-        assert all((held == row).all() for row, held in kept.items())

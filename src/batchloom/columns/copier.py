@@ -16,7 +16,6 @@ from batchloom._spans import offsets_of, positions
 from batchloom.columns import compiled
 from batchloom.columns.arrays import NUMPY_DTYPES, Array, host_view, own_tensor, row_bytes, send, upload, zero
 from batchloom.columns.readahead import Readahead
-from batchloom.columns.recycling import Recycler
 
 if TYPE_CHECKING:
     from batchloom.columns.column import Column
@@ -34,7 +33,6 @@ class Copier:
         self._column, self.features = column, column.features
         self._fill = zero(column.dtype) if fill is None else fill
         self._tensors = [part for part in column.parts if isinstance(part, Tensor)]
-        self._memory = Recycler()
         self._open()
 
     def _open(self) -> None:
@@ -61,7 +59,7 @@ class Copier:
         """Return the positions `starts`."""
         self._prepare(starts, 1)
         if self.is_compiled:
-            out = self._memory.empty((len(starts), *self.features), self._dtype)
+            out = np.empty((len(starts), *self.features), self._dtype)
             compiled.kernel.take(self._source, out, starts, _threads(out))
             return out
         if len(self._parts) == 1:
@@ -79,7 +77,7 @@ class Copier:
         """Return `total` positions with each span at its target, and the fill elsewhere. The targets rise."""
         self._prepare(starts, lengths)
         if self.is_compiled:
-            out = self._memory.empty((total, *self.features), self._dtype)
+            out = np.empty((total, *self.features), self._dtype)
             compiled.kernel.lay_out(self._source, out, starts, lengths, targets, self._pattern, _threads(out))
             return out
         fill = self._fill
