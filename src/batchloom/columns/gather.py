@@ -21,7 +21,8 @@ from batchloom.columns.copier import Copier, Numberer
 
 CHUNK_BYTES = 256 * 1024
 CHUNK_BATCHES = 64
-_STRETCH_ROWS = 16_384
+_STRETCH_ROWS = 65_536
+_BLOCK_ROWS = 16_384
 _BLOCK_BYTES = 1 << 22
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Selection:
         return pairwise(self.bounds.data)
 
     def stretches(self) -> Iterator["Selection"]:
-        """Yield the batches some thousands of rows at a time, so that what is computed per row takes little room.
+        """Yield the batches a bounded number of rows at a time, so that what is computed per row takes little room.
 
         Readers that advance together get the same objects, and share work through `once`.
         """
@@ -190,7 +191,7 @@ def gather_row_numbers(column: Column, selection: Selection, arrange: Arrangemen
 def _laid_out(copier: Copier | Numberer, stretches: Iterable[Placed]) -> Iterator[Iterable[Tensor]]:
     """Yield the batches of one chunk after another. See Note [Host gathers]."""
     for stretch, starts, placed in stretches:
-        sizes, shapes = placed.shapes.prod(1), [[*shape, *copier.features] for shape in placed.shapes.tolist()]
+        sizes, shapes = placed.shapes.prod(1), [(*shape, *copier.features) for shape in placed.shapes.tolist()]
         costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
         groups = np.array(_groups(offsets_of(costs), CHUNK_BYTES) if copier.on_host else range(len(stretch) + 1))
         ends, rows = offsets_of(sizes), stretch.bounds[groups]
@@ -210,8 +211,8 @@ def _laid_out(copier: Copier | Numberer, stretches: Iterable[Placed]) -> Iterato
 def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
     copier, parts = Copier(column), column.parts
-    for first in range(0, len(column), _STRETCH_ROWS):
-        all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _STRETCH_ROWS, len(column))))
+    for first in range(0, len(column), _BLOCK_ROWS):
+        all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _BLOCK_ROWS, len(column))))
         for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
             starts, lengths = all_starts[start:stop], all_lengths[start:stop]
             offsets = offsets_of(lengths)
