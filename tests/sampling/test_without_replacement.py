@@ -55,6 +55,26 @@ def test_a_row_is_rounded_up_as_often_as_its_fraction_says(strategy):
     assert np.abs(counts / epochs - weights * 30 / weights.sum()).max() < 4 * 0.5 / epochs**0.5
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+def test_the_draw_that_stands_in_after_too_many_attempts_keeps_the_promises(strategy, monkeypatch):
+    monkeypatch.setattr("batchloom.sampling.weights._ATTEMPTS", 0)
+    rng = np.random.default_rng(0)
+    lengths, weights = rng.integers(0, 60, 150), rng.random(150)
+    sampler = bl.PlanSampler(strategy, lengths, weights=weights, replacement=False, world_size=2)
+    for epoch in range(4):
+        counts = np.bincount(sampler.plan(epoch).order, minlength=150)
+        assert (np.abs(counts - weights * 150 / weights.sum()) < 1).all()
+        assert (len(sampler.plan(epoch)), counts.sum()) == (2 * len(sampler), 150)
+
+
+def test_the_rounding_holds_across_blocks_of_rows():
+    weights = np.random.default_rng(0).random(400_000)
+    sampler = bl.PlanSampler(bl.LengthBuckets(64), token_lengths(400_000), weights=weights, replacement=False)
+    counts = np.bincount(sampler.plan().order, minlength=len(weights))
+    assert counts.sum() == len(weights)
+    assert (np.abs(counts - weights * len(weights) / weights.sum()) < 1).all()
+
+
 def test_neighbours_are_not_rounded_together():
     sampler = bl.PlanSampler(bl.StandardBatches(4), 8, weights=[1, 3] * 4, replacement=False)
     assert len({tuple(np.bincount(sampler.plan(epoch).order, minlength=8)) for epoch in range(100)}) > 30

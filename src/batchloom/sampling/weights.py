@@ -31,22 +31,16 @@ class Resampled(Grouping):
     """Each epoch draws as many rows as the data has, and the strategy batches those.
 
     Draws differ a little in how many batches they need. A few trials fix a count with room to spare, which the planner
-    reaches by halving the largest batches. The rare draw that needs more is made again.
+    reaches by halving the largest batches. The rare draw that needs more is made again, and at last a trial stands in.
     """
 
     batches: int
 
     def __init__(self, strategy: Strategy, keys: np.ndarray, job: Job, weights: np.ndarray, replacement: bool) -> None:
-        self.strategy, self.keys, self.job, self.replacement = strategy, keys, job, replacement
-        self.weights = weights
-        if not replacement:
-            codes = codes_of(keys)
-            self.by_key, self.key_offsets = sort_by(codes), offsets_of(np.bincount(codes))
-            expected = weights[self.by_key] * (len(weights) / weights.sum())
-            whole = np.floor(expected + 1e-9)  # or rounding would make 0.999... of equal weights
-            self.sure, self.chances = whole.astype(self.by_key.dtype), (expected - whole).clip(0)
-        same_keys = not replacement and self.chances.max() < 1e-9
-        counts = [self._trial_count(number) for number in range(_TRIALS)]
+        self.strategy, self.keys, self.job, self.weights = strategy, keys, job, weights
+        self.comb = None if replacement else _Comb(keys, weights)
+        counts = [self._trial_count(np.random.default_rng(number)) for number in range(_TRIALS)]
+        same_keys = self.comb is not None and not self.comb.picks
         spare = max(counts) - min(counts) + (strategy.needs_keys and not same_keys)
         if strategy.drop_last:
             self.batches = min(counts)
@@ -56,43 +50,57 @@ class Resampled(Grouping):
     def plan(self, rng: Rng | None, epoch: int = 0) -> Plan:
         assert rng is not None
         for _ in range(_ATTEMPTS):
-            plan = self._batched(self._rows(rng, shuffled=True), rng)
+            plan = self._drawn(rng, trial=False)
             if len(plan) >= self.batches if self.strategy.drop_last else len(plan) <= self.batches:
                 return plan
-        rng = np.random.default_rng(epoch % _TRIALS)
-        return self._batched(self._rows(rng, shuffled=False), rng)
+        return self._drawn(np.random.default_rng(epoch % _TRIALS), trial=True)
 
-    def _trial_count(self, number: int) -> int:
-        rng = np.random.default_rng(number)
-        grouping = self.strategy.prepare(self.keys[self._rows(rng, shuffled=False)], self.job)
+    def _trial_count(self, rng: Rng) -> int:
+        keys = self.keys[draw_rows(self.weights, rng)] if self.comb is None else self.comb.trial_keys(rng)
+        grouping = self.strategy.prepare(keys, self.job)
         return len(grouping.plan(rng)) if grouping.batches is None else grouping.batches
 
-    def _batched(self, rows: np.ndarray, rng: Rng) -> Plan:
+    def _drawn(self, rng: Rng, trial: bool) -> Plan:
+        rows = draw_rows(self.weights, rng) if self.comb is None else self.comb.rows(rng, trial)
         plan = self.strategy.prepare(self.keys[rows], self.job._replace(batches=self.batches)).plan(rng)
-        return Plan(rows[plan.order], plan.bounds)
+        return Plan(rows.take(plan.order), plan.bounds)
 
-    def _rows(self, rng: Rng, shuffled: bool) -> np.ndarray:
-        """Return the rows of one draw. Without replacement, each comes its expected number of times, rounded.
 
-        The fractions are laid end to end, and a comb with teeth one apart picks those to round up. In the order of the
-        keys, that keeps every range of keys within one row of its expected count. Rows of one key are `shuffled` for
-        this, or some would always come together.
-        """
-        if self.replacement:
-            return draw_rows(self.weights, rng)
-        counts = self.sure.copy()
-        if shuffled:
-            places = shuffle_within(np.arange(len(counts), dtype=counts.dtype), self.key_offsets, rng)
-            counts[places[self._comb(self.chances[places], rng)]] += 1
-        else:
-            counts[self._comb(self.chances, rng)] += 1
-        return self.by_key.repeat(counts)
+class _Comb:
+    """Gives each row its expected number of times, rounded up by the chance of its fraction.
 
-    def _comb(self, chances: np.ndarray, rng: Rng) -> np.ndarray:
-        reach = chances.cumsum()
-        teeth = rng.random() + np.arange(len(chances) - self.sure.sum())
-        last, picked = reach.searchsorted(reach[-1]), np.empty(len(teeth), dtype=np.int64)
+    The fractions are laid end to end, and a comb with teeth one apart picks among them. In the order of the keys, that
+    also keeps every range of keys within one row of its expected count.
+    """
+
+    def __init__(self, keys: np.ndarray, weights: np.ndarray) -> None:
+        codes = codes_of(keys)
+        self._by_key, self._offsets = sort_by(codes), offsets_of(np.bincount(codes))
+        self._distinct, expected = keys[self._by_key[self._offsets[:-1]]], weights.take(self._by_key)
+        expected *= len(weights) / weights.sum()
+        self._sure = (expected + 1e-9).astype(self._by_key.dtype)  # or rounding would make 0.999... of equal weights
+        expected -= self._sure
+        self._chances = np.maximum(expected, 0, out=expected)
+        self._key_reach = self._chances.cumsum()[self._offsets[1:] - 1]
+        self.picks = len(keys) - int(self._sure.sum())
+
+    def rows(self, rng: Rng, trial: bool) -> np.ndarray:
+        """Return one draw. Unless it is a trial, each key's rows are shuffled, or some would always come together."""
+        places = np.arange(len(self._sure), dtype=self._by_key.dtype)
+        places = places if trial else shuffle_within(places, self._offsets, rng)
+        reach, teeth, counts = self._chances.take(places).cumsum(), self._teeth(rng), self._sure.copy()
+        last = reach.searchsorted(reach[-1])
         for block in in_blocks(len(teeth)):  # each searches a stretch that fits the cache
             start, stop = reach.searchsorted(teeth[block][[0, -1]], "right")
-            picked[block] = start + reach[start:stop].searchsorted(teeth[block], "right")
-        return picked.clip(max=last)
+            counts[places[np.minimum(start + reach[start:stop].searchsorted(teeth[block], "right"), last)]] += 1
+        return self._by_key.repeat(counts)
+
+    def trial_keys(self, rng: Rng) -> np.ndarray:
+        """Return the keys of a trial's rows, which is quicker than finding the rows."""
+        reach = self._key_reach
+        picked = np.where(reach < reach[-1], self._teeth(rng).searchsorted(reach), self.picks)
+        sure = np.add.reduceat(self._sure, self._offsets[:-1])
+        return self._distinct.repeat(sure + np.diff(picked, prepend=0), axis=0)
+
+    def _teeth(self, rng: Rng) -> np.ndarray:
+        return rng.random() + np.arange(self.picks)
