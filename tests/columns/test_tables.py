@@ -239,3 +239,30 @@ def test_what_is_made_as_rows_are_read_goes_to_the_dataset_datamodule():
 def test_what_is_no_table_is_refused(make, names, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bl.as_columns(make(), names)
+
+
+def pairings_by_position(frame, other):
+    return [
+        lambda: bl.take_rows(frame, other > 1),
+        lambda: bl.take_rows(frame["x"], (other > 1).astype("boolean")),
+        lambda: bl.TensorLoader(frame, bl.StandardBatches(2), weights=other),
+        lambda: bl.TensorLoader({"x": frame["x"]}, bl.KeyBuckets(2), keys=other),
+        lambda: bl.TensorDataModule(frame, batch_size=2, weights=other).train_dataloader(),
+        lambda: bl.iter_batches({"inner": (frame, other)}, 2),
+        lambda: bl.as_columns({"x": frame["x"], "y": other}),
+    ]
+
+
+def test_a_series_that_pandas_would_match_in_another_order_warns():
+    frame = pd.DataFrame({"x": [1, 2, 3, 4]}, index=[7, 5, 6, 8])
+    for pair in pairings_by_position(frame, frame["x"].sort_index()):
+        with pytest.warns(UserWarning, match="index labels of data.* in another order.*matched by position"):
+            pair()
+
+
+@pytest.mark.filterwarnings("error:.*index labels")
+def test_a_series_with_the_same_index_or_unrelated_labels_is_taken_by_position():
+    frame = pd.DataFrame({"x": [1, 2, 3, 4]}, index=[7, 5, 6, 8])
+    for other in (frame["x"], frame["x"].reset_index(drop=True)):
+        taken, *_ = [pair() for pair in pairings_by_position(frame, other)]
+        assert taken["x"].tolist() == [2, 3, 4]

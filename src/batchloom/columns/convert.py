@@ -10,7 +10,7 @@ from batchloom.columns import tree
 from batchloom.columns.column import as_column
 from batchloom.columns.listed import from_graphs, from_rows, is_graph, lengths_vary
 from batchloom.columns.rows import Data, common_length
-from batchloom.columns.tables import chosen, from_foreign, is_foreign
+from batchloom.columns.tables import chosen, from_foreign, is_foreign, warn_of_other_order
 from batchloom.columns.usable import usable
 
 
@@ -86,6 +86,7 @@ def _listed(node: Any, path: tree.Path) -> Any:
         for where, leaf in tree.leaves(converted, path).items():
             as_column(leaf, tree.name(where))
         return converted
+    warn_of_other_order(node, path)
     return _plain_container(node, {key: _listed(child, tree.below(path, key)) for key, child in children.items()})
 
 

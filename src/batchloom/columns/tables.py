@@ -1,6 +1,7 @@
 """Hugging Face datasets, Arrow tables and frames of pandas and polars. None of these libraries is imported to ask."""
 
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,24 @@ def is_a(value: Any, *classes: str) -> bool:
 def is_foreign(value: Any) -> bool:
     """Whether `from_foreign` is the one to convert or refuse this."""
     return is_a(value, *_TABLES, *_SERIES, *_NO_TABLES, "datasets.Column")
+
+
+def warn_of_other_order(data: Any, path: tree.Path = (), **per_row: Any) -> None:
+    """Warn if pandas would pair the rows of the data's fields, or of values for each row, unlike their positions."""
+    if "pandas" not in sys.modules:
+        return
+    fields = {tree.name((*path, key)): field for key, field in (tree.fields(data) or {}).items()}
+    values = (fields or {tree.name(path): data}) | per_row
+    indexes = [(name, each.index) for name, each in values.items() if is_a(each, "pandas.Series", "pandas.DataFrame")]
+    for name, index in indexes[1:]:
+        first, labels = indexes[0]
+        if len(index) == len(labels) and not index.equals(labels) and index.isin(labels).all():
+            warnings.warn(
+                f"{name} has the index labels of {first} in another order, but rows are matched by position. "
+                "To match them by label, call reindex(). If the positions are right, call to_numpy().",
+                stacklevel=3,
+            )
+            return
 
 
 def chosen(available: Sequence[Any], names: Sequence[Any] | None) -> list[Any]:

@@ -9,7 +9,7 @@ from batchloom.columns import tree
 from batchloom.columns.arrays import microseconds, refuse_missing_times
 from batchloom.columns.chunks import is_text, text_column
 from batchloom.columns.column import Column
-from batchloom.columns.tables import from_foreign, is_foreign
+from batchloom.columns.tables import from_foreign, is_foreign, warn_of_other_order
 
 
 def usable(data: Any, path: tree.Path = ()) -> Any:
@@ -26,7 +26,10 @@ def usable(data: Any, path: tree.Path = ()) -> Any:
     if children is None or (type(data) is list and data and isinstance(data[0], int | float)):
         return data
     converted = {key: usable(child, tree.below(path, key)) for key, child in children.items()}
-    return data if all(converted[key] is child for key, child in children.items()) else tree.rebuild(data, converted)
+    if all(converted[key] is child for key, child in children.items()):
+        return data
+    warn_of_other_order(data, path)
+    return tree.rebuild(data, converted)
 
 
 def _usable_array(array: np.ndarray, where: str) -> Any:

@@ -12,6 +12,7 @@ from batchloom.columns import tree
 from batchloom.columns.chunks import Chunks, Rebuilt
 from batchloom.columns.column import Column, Picked, Spans, as_column, as_sequences, ones, row_numbers
 from batchloom.columns.rows import Data, common_length
+from batchloom.columns.tables import warn_of_other_order
 from batchloom.columns.usable import usable
 
 
@@ -26,9 +27,11 @@ def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:
     >>> take_rows({"name": ["a", "b", "c"]}, [2, 0])["name"].tolist()
     ['c', 'a']
     """
-    data = usable(data)
-    numbers = row_numbers(rows, common_length(data))
-    return tree.fold(data, lambda leaf, path: Picked(as_column(leaf), numbers))
+    columns = usable(data)
+    numbers = row_numbers(rows, common_length(columns))
+    if getattr(getattr(rows, "dtype", None), "kind", None) == "b":  # pandas matches only a mask by label
+        warn_of_other_order(data, rows=rows)
+    return tree.fold(columns, lambda leaf, path: Picked(as_column(leaf), numbers))
 
 
 def concat_rows(parts: Iterable[Data]) -> Any:

@@ -18,6 +18,7 @@ from batchloom.columns import tree
 from batchloom.columns.devices import columns_to
 from batchloom.columns.gather import Selection
 from batchloom.columns.rows import Rows, columns_of
+from batchloom.columns.tables import warn_of_other_order
 from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.keys import find_keys
@@ -107,6 +108,8 @@ class TensorLoader(Loader):
             training=training,
             pin_memory=pin_memory,
         )
+        if keys is not None or weights is not None:
+            warn_of_other_order(data, keys=keys, weights=weights)
         try:
             self._device = None if device is None else torch.device(device)
         except RuntimeError:
