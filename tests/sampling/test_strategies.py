@@ -1,12 +1,14 @@
 """What each strategy promises of its own."""
 
+import random
 from itertools import combinations
 
 import numpy as np
 import pytest
+import torch
 from columns.plain import token_lengths
 
-from batchloom import KeyBuckets, LengthBuckets, Pack, Packing, PlanSampler, StandardBatches, TokenBudget
+from batchloom import KeyBuckets, LengthBuckets, Pack, Packing, PlanSampler, StandardBatches, Strategy, TokenBudget
 
 
 def padding(batches, lengths):
@@ -157,3 +159,14 @@ def test_a_bad_size_is_refused(strategy, size):
 def test_a_bad_option_is_refused(strategy, name, value):
     with pytest.raises((ValueError, TypeError), match=f"{name}.*{value}"):
         strategy(4, **{name: value})
+
+
+@pytest.mark.parametrize("shuffled", [np.random.permutation, torch.randperm, lambda n: random.sample(range(n), n)])
+def test_ranks_agree_on_an_own_strategy_that_draws_from_a_global_generator(shuffled):
+    class Careless(Strategy):
+        def plan(self, keys, rng):
+            yield from np.asarray(shuffled(len(keys))).reshape(-1, 4)
+
+    ranks = [PlanSampler(Careless(), np.ones(48, int), shuffle=True, rank=rank, world_size=2) for rank in (0, 1)]
+    first, second = ([row for sampler in ranks for batch in sampler for row in batch] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(48)) and first != second

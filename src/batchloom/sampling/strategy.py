@@ -10,6 +10,7 @@ from batchloom._options import Options
 from batchloom._spans import round_up
 from batchloom.sampling.keys import Key
 from batchloom.sampling.plan import Plan, checked_plan
+from batchloom.sampling.randomness import Seeded
 
 if TYPE_CHECKING:
     from batchloom.sampling.planner import Planner
@@ -82,7 +83,7 @@ class Strategy(Options):
 
         Args:
             keys: One key a row. Where a row has several numbers, they are a line of the array.
-            rng: The only source of randomness to use. It is None where rows are not to be shuffled.
+            rng: What to draw random numbers from. It is None where rows are not to be shuffled.
         """
         raise TypeError(f"{type(self).__name__} defines no plan(keys, rng), so it cannot make batches.")
 
@@ -170,4 +171,8 @@ class _OwnPlans(Grouping):
         self.keys.flags.writeable = False
 
     def plan(self, rng: Rng | None, epoch: int = 0) -> Plan:
+        # Ranks must agree on the plan, also where it draws from a global generator.
+        return Seeded()(0 if rng is None else int(rng.integers(2**32)), self._checked, rng)
+
+    def _checked(self, rng: Rng | None) -> Plan:
         return checked_plan(self.strategy.plan(self.keys, rng), len(self.keys), type(self.strategy).__name__)
