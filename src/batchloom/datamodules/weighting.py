@@ -1,5 +1,6 @@
 """Loss weights that make unequal batches count as one merged batch, or every row count the same."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,14 @@ class LossWeights:
             start, stop = max(first, skipped) - skipped, min(first + accumulation, steps) - skipped
             total = self._amount(plan, start * ranks, stop * ranks)
         batch = (step - skipped) * ranks + sampler.rank
-        return self._amount(plan, batch, batch + 1) * ranks * accumulation / total if total else 0.0
+        amount = self._amount(plan, batch, batch + 1)
+        if not amount and isinstance(self._by, str) and self._by == "labels":
+            warnings.warn(
+                "A training batch has no label to predict, so its mean loss is NaN, even at a weight of 0. Use larger "
+                "batches, or drop the rows that keep no label. A cut or split row may be left with only its prompt.",
+                stacklevel=3,
+            )
+        return amount * ranks * accumulation / total if total else 0.0
 
     def _of_mean_step(self, epoch: int, steps: int, accumulation: int) -> float:
         sampler, asked = self.loader.sampler, (epoch, steps, accumulation)
