@@ -215,7 +215,8 @@ def test_one_command_line_starts_and_resumes_a_terminated_run(train, own, capsys
         sys.modules["mine"].Stopped.stop_at = step
         with pytest.raises(SystemExit) as stopped:
             train(*line)
-        assert stopped.value.code == 143 and str(Path("run/checkpoints/last.ckpt")) in capsys.readouterr().err
+        assert stopped.value.code == 143
+        assert f"{Path('run/checkpoints/last.ckpt')}, run the same command" in capsys.readouterr().err
         assert torch.load("run/checkpoints/last.ckpt")["global_step"] == step + 1
     assert not Path("run/metrics.json").exists() and signal.getsignal(signal.SIGTERM) is handler
     assert train(*line) == train(*line) == unbroken

@@ -34,3 +34,12 @@ def test_the_default_hash_follows_the_values_and_their_split():
 def test_a_schema_refuses_what_no_model_would_understand(task, kind):
     with pytest.raises(ValueError, match="must be one of"):
         Schema(task, [{"name": "x", "kind": kind}])
+
+
+def test_a_missing_split_and_another_file_are_told_apart():
+    source = Given(train=COLUMNS, test=COLUMNS)
+    assert source.for_file(None, "test") is source
+    with pytest.raises(ValueError, match="has no predict split"):
+        source.for_file(None, "predict")
+    with pytest.raises(ValueError, match="cannot read another file"):
+        source.for_file("new.csv", "test")

@@ -37,8 +37,11 @@ class Termination:
 
 
 @contextmanager
-def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
-    """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success."""
+def saying_how_to_resume(folder: RunFolder, requeued: bool) -> Iterator[None]:
+    """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success.
+
+    A `requeued` command is one that resumes its own folder when it is run again.
+    """
     try:
         yield
     except SystemExit as stop:
@@ -46,9 +49,8 @@ def saying_how_to_resume(folder: RunFolder) -> Iterator[None]:
             raise
         advice = "It has no checkpoint to resume from."
         if folder.last.exists():
-            advice = (
-                f"To resume from {folder.last}, add ckpt_path=last hydra.run.dir={folder.path} to the same command."
-            )
+            how = "run" if requeued else f"add ckpt_path=last hydra.run.dir={folder.path} to"
+            advice = f"To resume from {folder.last}, {how} the same command."
         print(f"The run was stopped before its end. {advice}", file=sys.stderr)
         if isinstance(stop, SIGTERMException):
             raise SystemExit(_STATUS) from None

@@ -69,7 +69,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if is_first_rank() and not continues:
         folder.claim(may_be_begun=start_or_resume)
     say(f"Resuming from {resume}, and recording in {folder.path}" if resume else f"Recording in {folder.path}")
-    with saying_how_to_resume(folder):
+    with saying_how_to_resume(folder, requeued=start_or_resume and overridden("hydra.run.dir")):
         try:
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
         finally:

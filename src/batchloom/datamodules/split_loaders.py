@@ -58,7 +58,8 @@ def check_each_row_once(loader: Loader) -> None:
     if (counts != 1).any():
         raise ValueError(
             f"Evaluation needs each row once, but the batch sampler drops {(counts == 0).sum()} and repeats "
-            f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance."
+            f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance. "
+            "A Strategy of your own must plan every row once when its rng is None."
         )
 
 

@@ -69,7 +69,8 @@ class Loader(ABC):
         if found is None and strategy.needs_keys:
             raise OptionError(
                 f"{type(strategy).__name__} needs a key for each row, but the data has no ragged column or sequence "
-                "field. Name a field or give a function with key=, pass keys=, or use StandardBatches.",
+                "field. Name a field or give a function with key=, pass keys=, or use StandardBatches. If a Strategy "
+                "of your own uses no keys, give it needs_keys = False.",
                 "sampler",
             )
         return None if found is None else RowKeys(as_keys(found, as_lengths=not strategy.matches_keys), False)

@@ -62,11 +62,11 @@ class Source(ABC):
 
         None stands for this source's main file. "predict" has no target, and one row per input row or group, in order.
         """
-        if path is None and split in self.splits():
-            return self
-        raise ValueError(
-            f"{type(self).__name__} cannot read another file. Give it a {split} split, or define for_file."
-        )
+        if path is not None:
+            raise ValueError(f"{type(self).__name__} cannot read another file. Define for_file, or name no file.")
+        if split not in self.splits():
+            raise ValueError(f"{type(self).__name__} has no {split} split. Return one from splits().")
+        return self
 
     def row_names(self) -> dict[str, list[str]]:
         """Return, by column, the values that name each row of "predict". Empty where rows are known by position."""

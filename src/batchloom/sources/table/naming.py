@@ -31,7 +31,7 @@ def find_places(text: Text, separators: str, written: Written, wanted: Wanted) -
         dialect = find_header(text, wanted.names, separators, quoted)
         if wanted.may_lack is None or _NUMBER.fullmatch(wanted.may_lack):
             _refuse_data_as_header(dialect, wanted.names)
-        return dialect, _find(dialect, wanted.names, "If the file has no header, set header=false or list its names.")
+        return dialect, _find(dialect, wanted.names, numbered=False)
 
     dialect = find_separator(text, separators, quoted)
     if isinstance(written.header, list):
@@ -42,17 +42,19 @@ def find_places(text: Text, separators: str, written: Written, wanted: Wanted) -
     may_lack = wanted.may_lack and _from_start(wanted.may_lack, count)
     dialect = _with_names(dialect, [str(place) for place in range(count)], may_lack)
     names = [_from_start(name, count) for name in wanted.names]
-    return dialect, _find(dialect, names, "With header=false, columns go by their number, from 0.")
+    return dialect, _find(dialect, names, numbered=True)
 
 
-def _find(dialect: Dialect, names: Sequence[str], advice: str) -> list[int]:
+def _find(dialect: Dialect, names: Sequence[str], numbered: bool) -> list[int]:
     try:
         return find_columns(dialect.text.path, names, dialect.header)
     except ValueError as error:
         _refuse_aligned(dialect)
         if dialect.skip and any(loosely(name) in map(loosely, dialect.header) for name in names):
             raise  # It is a header, and a name is mistyped.
-        raise OptionError(f"{error} {advice}", "header") from None
+        if numbered:
+            raise ValueError(f"{error} With header=false, columns go by their number, from 0.") from None
+        raise OptionError(f"{error} If the file has no header, set header=false or list its names.", "header") from None
 
 
 def _refuse_aligned(dialect: Dialect) -> None:
