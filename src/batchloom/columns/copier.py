@@ -43,9 +43,9 @@ class Copier:
         self._bounds, self._dtype = self._column.part_bounds(), NUMPY_DTYPES.get(self._column.dtype)
         self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_host else []
         contiguous = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
-        self.is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
-        self._source = compiled.kernel.hold(tuple(views), self.position_bytes) if self.is_compiled else None
-        self._pattern = self._fill.numpy().tobytes() if self.is_compiled else None
+        self._is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
+        self._source = compiled.kernel.hold(tuple(views), self.position_bytes) if self._is_compiled else None
+        self._pattern = self._fill.numpy().tobytes() if self._is_compiled else None
         self._readahead = Readahead(parts, self._bounds) if contiguous and Readahead.serves(parts) else None
 
     def _prepare(self, starts: np.ndarray, lengths: np.ndarray | int) -> None:
@@ -58,7 +58,7 @@ class Copier:
     def take(self, starts: np.ndarray) -> Array:
         """Return the positions `starts`."""
         self._prepare(starts, 1)
-        if self.is_compiled:
+        if self._is_compiled:
             out = np.empty((len(starts), *self.features), self._dtype)
             compiled.kernel.take(self._source, out, starts, _threads(out))
             return out
@@ -76,7 +76,7 @@ class Copier:
     def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
         """Return `total` positions with each span at its target, and the fill elsewhere. The targets rise."""
         self._prepare(starts, lengths)
-        if self.is_compiled:
+        if self._is_compiled:
             out = np.empty((total, *self.features), self._dtype)
             compiled.kernel.lay_out(self._source, out, starts, lengths, targets, self._pattern, _threads(out))
             return out

@@ -134,9 +134,9 @@ def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Itera
 
 
 def _is_for_torch(values: Tensor, copier: Copier, batch_bytes: int) -> bool:
-    """Whether torch has to select these rows, or gains from its threads where no kernel has any."""
-    if copier.is_compiled or not copier.on_host:
-        return not copier.on_host
+    """Whether torch has to select these rows, or gains from its pool of threads, which wake faster than ours start."""
+    if not copier.on_host:
+        return True
     plain = values.is_floating_point() and values.ndim == 2 and values.is_contiguous()
     return plain and torch.get_num_threads() > 1 and batch_bytes > CHUNK_BYTES
 
