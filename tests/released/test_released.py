@@ -1,4 +1,4 @@
-"""Seeded orders and files of commit 39128d7. Every later release must give the same, and open them all."""
+"""Seeded orders and files of 39128d7 and b7f9998. Every later release must give the same, and open them all."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from columns.plain import assert_same
+from released import released_b7f9998 as later
 from released import released_cases as cases
 
 import batchloom as bl
@@ -21,6 +22,25 @@ def test_seeded_orders_are_those_released(name):
     assert cases.order_digests(name) == stored("orders.json")[name]
 
 
+@pytest.mark.parametrize("name", later.STRATEGIES)
+def test_seeded_orders_of_later_options_are_those_released(name):
+    assert later.order_digests(name) == stored("b7f9998/orders.json")[name]
+
+
+@pytest.mark.parametrize("name", later.LOADERS)
+def test_a_loader_gives_the_released_batches_and_resumes_from_version_2_of_the_record(name):
+    case, loader = stored("b7f9998/loader_states.json")[name], later.LOADERS[name]()
+    assert later.contents(loader) == case["first epoch"]
+    loader.load_state_dict(case["state"])
+    assert later.contents(loader) + later.contents(loader) == case["then"]
+
+
+def test_a_released_state_of_an_epoch_that_was_planned_anew_resumes():
+    case, loader = stored("b7f9998/loader_states.json")["replanned"], later.replanned(1, 5)
+    loader.load_state_dict(case["state"])
+    assert later.contents(loader) + later.contents(loader) == case["then"]
+
+
 @pytest.mark.filterwarnings("ignore:.*transform")
 @pytest.mark.parametrize("name", cases.LOADERS)
 def test_a_released_loader_state_resumes(name):
@@ -29,23 +49,35 @@ def test_a_released_loader_state_resumes(name):
     assert cases.rows_of(loader) + cases.rows_of(loader) == case["then"]
 
 
-def test_a_released_checkpoint_resumes_with_the_same_batches_and_dropout():
-    resumed, results = cases.fit(cases.FOLDER / "trainer_v1.ckpt"), stored("results.json")
+@pytest.mark.parametrize("file", ["trainer_v1.ckpt", "b7f9998/trainer.ckpt"])
+def test_a_released_checkpoint_resumes_with_the_same_batches_and_dropout(file):
+    resumed, results = cases.fit(cases.FOLDER / file), stored("results.json")
     assert list(map(list, resumed.steps)) == results["steps"]
     assert resumed.weights() == pytest.approx(results["weights"], abs=1e-6)
 
 
-def test_a_released_store_opens():
-    opened, given = bl.load_columns(cases.FOLDER / "store_v1"), cases.stored_columns()
+@pytest.mark.parametrize(("folder", "release"), [("store_v1", cases), ("b7f9998/store", later)])
+def test_a_released_store_opens(folder, release):
+    opened, given = bl.load_columns(cases.FOLDER / folder), release.stored_columns()
     assert opened["pair"][0].dtype == torch.bfloat16
     assert_same(list(bl.Rows(opened)), list(bl.Rows(given)))
 
 
+@pytest.fixture(params=["run_v1", "b7f9998/run"])
+def released_run(request):
+    return cases.FOLDER / request.param
+
+
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def unbroken(released_run):
+    return pytest.approx(stored(released_run.with_name("results.json"))["metrics"], abs=1e-5)
+
+
+@pytest.fixture
+def run(released_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases.write_table(tmp_path / "toy.csv")
-    return shutil.copytree(cases.FOLDER / "run_v1", tmp_path / "run")
+    return shutil.copytree(released_run, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
@@ -53,15 +85,15 @@ def run(tmp_path, monkeypatch):
     [["hydra.run.dir=again"], ["hydra.run.dir=run", "ckpt_path=run/checkpoints/last.ckpt"]],
     ids=["repeat", "resume"],
 )
-def test_a_released_run_folder_repeats_and_resumes(run, how):
+def test_a_released_run_folder_repeats_and_resumes(run, unbroken, how):
     train.main(["repeat=run", "data.source.path=toy.csv", "trainer.max_steps=-1", *how])
     metrics = json.loads((run.parent / how[0].partition("=")[2] / "metrics.json").read_text())
-    assert metrics == pytest.approx(stored("results.json")["metrics"], abs=1e-5)
+    assert metrics == unbroken
 
 
-def test_a_released_run_resumes_from_its_first_command_line(run):
+def test_a_released_run_resumes_from_its_first_command_line(run, unbroken):
     train.main([*cases.RUN, "trainer.max_steps=-1", "hydra.run.dir=run", "ckpt_path=last"])
-    assert json.loads((run / "metrics.json").read_text()) == pytest.approx(stored("results.json")["metrics"], abs=1e-5)
+    assert json.loads((run / "metrics.json").read_text()) == unbroken
 
 
 def test_a_released_run_folder_evaluates(run):
