@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from batchloom._options import pickle_by_public_name
 from batchloom.collate.base import Collate
 from batchloom.collate.causal import CausalLM
 from batchloom.collate.flat import Flat, FlatBatch, Jagged
@@ -47,6 +48,9 @@ if TYPE_CHECKING:
     from batchloom.tasks.reference import ReferenceTask
 
     __version__: str
+
+pickle_by_public_name(StandardBatches, KeyBuckets, LengthBuckets, TokenBudget, GlobalBatches, Packing, Ragged)
+pickle_by_public_name(Pad, Stack, Group, Append, AsList, Flat, Jagged, Pack, CausalLM, Graphs, collate_with_padding)
 
 # Loaded on first use, so that `import batchloom` needs torch and numpy only.
 _LAZY = {

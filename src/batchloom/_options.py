@@ -1,10 +1,10 @@
 """The base of objects that are nothing but their options: strategies and collates."""
 
-import copy
 import hashlib
+import inspect
 import math
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ Structure = Any
 
 _MOST_ITEMS = 32  # a longer collection is recorded by its hash
 _MOST_LEVELS = 8
+_NONE = inspect.Parameter.empty
 
 
 class Options:
@@ -29,13 +30,52 @@ class Options:
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with these attributes changed."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(type(self))
+        vars(changed).update(self._attributes(), **changes)
         return changed
+
+    def _attributes(self) -> dict[str, Any]:
+        """Leave out what was computed from the options."""
+        kind = type(self)
+        return {
+            name: value for name, value in vars(self).items() if not isinstance(getattr(kind, name, 0), cached_property)
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._attributes()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An option that is newer than the pickle gets its default."""
+        ours = next(base for base in type(self).__mro__ if is_built_in(base) or base is Options)
+        known = {name: each.default for name, each in parameters(ours).items()}
+        vars(self).update(
+            {name: value for name, value in known.items() if name in state or value is not _NONE}, **state
+        )
 
     def recorded_as(self) -> Any:
         """Return what a record holds in its place. An adapter gives what it adapts."""
         return self
+
+
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "batchloom"
+
+
+@cache
+def parameters(kind: type) -> dict[str, inspect.Parameter]:
+    """Return the constructor's named parameters. A subclass may pass options on to its bases without naming them."""
+    constructors = (vars(base)["__init__"] for base in reversed(kind.__mro__[:-1]) if "__init__" in vars(base))
+    return {name: each for make in constructors for name, each in inspect.signature(make).parameters.items()}
+
+
+def pickle_by_public_name(*objects: Any) -> None:
+    """Name these as `batchloom.Name` in pickles, and let torch load them with `weights_only`: they are plain values.
+
+    Released pickles name the module that defines each, so those modules must go on offering it.
+    """
+    for each in objects:
+        released, each.__module__ = f"{each.__module__}.{each.__qualname__}", "batchloom"
+        torch.serialization.add_safe_globals([each, (each, released)])
 
 
 def _options_of(value: Options) -> dict[str, Any]:

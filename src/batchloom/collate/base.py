@@ -3,11 +3,12 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from batchloom._options import Options
+from batchloom._options import Options, is_built_in
 from batchloom.collate.fields import Field, split_fields
 from batchloom.collate.labels import count_labels
 from batchloom.collate.parts import Part, Reader
@@ -127,11 +128,14 @@ class BuiltIn(Collate):
 
     @property
     def runs_user_code(self) -> bool:
-        return not type(self).__module__.startswith(f"{__package__}.")  # a user's subclass may do anything
+        return not is_built_in(type(self))  # a user's subclass may do anything
+
+    @cached_property
+    def _said(self) -> set[str]:
+        return set()
 
     def warn_once(self, message: str) -> None:
         """Warn of what any batch may show, but not again for the next."""
-        said = vars(self).setdefault("_said", set())
-        if message not in said:
+        if message not in self._said:
             warnings.warn(message, stacklevel=2)
-            said.add(message)
+            self._said.add(message)

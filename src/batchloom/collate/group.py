@@ -70,6 +70,12 @@ class Group(BuiltIn):
         named = dict(enumerate(given)) if self._by_position else given
         self.fields = {key: as_collate(collate) for key, collate in named.items()}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"fields": {key: each.recorded_as() for key, each in self.fields.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, fields={key: as_collate(each) for key, each in state["fields"].items()})
+
     @cached_property
     def _default(self) -> Collate:
         return Pad()

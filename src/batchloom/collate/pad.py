@@ -237,6 +237,7 @@ def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) 
 def collate_with_padding(samples: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     """Collate tuples whose fields are tensors, lists of tensors or None, padding with zeros.
 
+    >>> import torch
     >>> collate_with_padding([(torch.tensor([1, 2]), None), (torch.tensor([3]), None)])
     (tensor([[1, 2],
             [3, 0]]), None)

@@ -1,11 +1,10 @@
 """The record of what a loader's batches depend on. This module alone makes it, migrates it and compares it."""
 
 import ast
-import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from batchloom._options import Options, Structure, differences, structure, take_apart
+from batchloom._options import Options, Structure, differences, parameters, structure, take_apart
 from batchloom.loaders.fingerprint import describe_columns, quick_hash
 from batchloom.sampling.keys import digest
 from batchloom.sampling.plan import Plan
@@ -88,10 +87,7 @@ def _completed(stored: Structure, value: Any) -> Structure:
 
 
 def _defaults(kind: type) -> dict[str, Any]:
-    """Return the constructor's defaults. A subclass may pass options on to its bases without naming them."""
-    constructors = (vars(base)["__init__"] for base in reversed(kind.__mro__) if "__init__" in vars(base))
-    parameters = (each for make in constructors for each in inspect.signature(make).parameters.values())
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
+    return {name: each.default for name, each in parameters(kind).items() if each.default is not each.empty}
 
 
 def _spelled(value: Structure) -> Any:
