@@ -1,20 +1,96 @@
-"""What a collate is: a function of samples, with traits that loaders plan by."""
+"""What a collate is: a function of samples, with traits that loaders plan by, which joins a batch from parts."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from torch import Tensor
 
 from batchloom._options import Options, is_built_in
 from batchloom.collate.fields import Field, split_fields
 from batchloom.collate.labels import count_labels
-from batchloom.collate.parts import Part, Reader
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
 from batchloom.columns.rows import Rows
+
+Reader = Callable[[Selection], Iterator[Any]]
+
+
+class Sibling(NamedTuple):
+    """A field, such as a mask, that a collate adds beside the one it was given."""
+
+    name: str
+    value: Any
+    lengths: np.ndarray  # what the value follows from, with `options`: fields that agree in both can share it
+    options: Any
+
+
+class Part(NamedTuple):
+    """A field of a batch or, on the way from columns, a `Reader` of that field."""
+
+    value: Any
+    siblings: tuple[Sibling, ...] = ()
+
+    def alone(self) -> Any:
+        """Return the value of a part that no container will hold."""
+        if self.siblings:
+            raise _no_place(self.siblings[0], "a bare column")
+        return self.value
+
+
+def _no_place(sibling: Sibling, where: str) -> ValueError:
+    return ValueError(
+        f"The collate adds the field {sibling.name!r}, but {where} has no place for it. "
+        "Put the data in a dict, or set the option that names this field to None."
+    )
+
+
+def _agree(one: Sibling, other: Sibling) -> bool:
+    return one is other or (one.options == other.options and np.array_equal(one.lengths, other.lengths))
+
+
+def _with_siblings(node: Any, parts: Mapping[Any, Part]) -> dict[Any, Any]:
+    values = {key: part.value for key, part in parts.items()}
+    added: dict[str, tuple[Any, Sibling]] = {}
+    for key, part in parts.items():
+        for sibling in part.siblings:
+            if not isinstance(node, Mapping):
+                raise _no_place(sibling, f"a {type(node).__name__}")
+            if sibling.name in parts:
+                raise ValueError(f"The collate adds the field {sibling.name!r}, which the data has. Rename one.")
+            first_key, first = added.setdefault(sibling.name, (key, sibling))
+            if not _agree(first, sibling):
+                raise ValueError(
+                    f"{first_key!r} and {key!r} differ in their lengths or padding, so they cannot share the field "
+                    f"{sibling.name!r}. Use a Group that gives each its own."
+                )
+            values[sibling.name] = first.value
+    return values
+
+
+def join_values(node: Any, parts: Mapping[Any, Part]) -> Part:
+    return Part(tree.rebuild(node, _with_siblings(node, parts)))
+
+
+def join_readers(node: Any, parts: Mapping[Any, Part]) -> Part:
+    readers = _with_siblings(node, parts)
+    return Part(lambda selection: tree.rebuild_each(node, {key: read(selection) for key, read in readers.items()}))
+
+
+def mapped(function: Callable[..., Any], *readers: Reader) -> Reader:
+    """Return a reader of `function` applied to each batch of the `readers`."""
+    return lambda selection: map(function, *(read(selection) for read in readers))
+
+
+def share(batch: Any) -> Any:
+    """Move a batch's tensors into shared memory."""
+    for leaf in tree.leaves(batch).values():
+        if isinstance(leaf, Tensor):
+            leaf.share_memory_()
+    return batch
 
 
 class Sizing(NamedTuple):

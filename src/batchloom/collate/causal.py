@@ -10,14 +10,12 @@ from torch import Tensor
 
 from batchloom._checks import flag, integer, optional_integer
 from batchloom._spans import round_up
-from batchloom.collate.base import BuiltIn, Sizing
+from batchloom.collate.base import BuiltIn, Part, Sizing, mapped
 from batchloom.collate.fields import Field, is_value
 from batchloom.collate.labels import IGNORED, count_labels
-from batchloom.collate.options import fill_value
 from batchloom.collate.pack import pack_positions, pack_values, places
 from batchloom.collate.pad import Pad
-from batchloom.collate.parts import Part, mapped
-from batchloom.collate.sequences import converting
+from batchloom.collate.sequences import converting, fill_value
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, upload
 from batchloom.columns.column import Column, View, as_column, as_sequences

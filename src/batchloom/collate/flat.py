@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of
-from batchloom.collate.base import Sizing
+from batchloom.collate.base import Part, Sizing, mapped
 from batchloom.collate.fields import Field
-from batchloom.collate.parts import Part, mapped
 from batchloom.collate.sequences import SequenceCollate
 from batchloom.columns import tree
 from batchloom.columns.arrays import upload

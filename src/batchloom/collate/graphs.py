@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from batchloom._spans import offsets_of
+from batchloom.collate.base import Part, mapped
 from batchloom.collate.fields import Field
 from batchloom.collate.flat import EndToEnd
-from batchloom.collate.options import field_name
-from batchloom.collate.parts import Part, mapped
+from batchloom.collate.sequences import field_name
 from batchloom.columns import tree
 from batchloom.columns.arrays import host_view, own_tensor, send, upload
 from batchloom.columns.column import Column, as_column, as_sequences

@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import Any, Self
 
 from batchloom._options import describe
-from batchloom.collate.base import BuiltIn, Collate
+from batchloom.collate.base import BuiltIn, Collate, Part, join_readers, join_values
 from batchloom.collate.fields import Field
 from batchloom.collate.pad import Pad
-from batchloom.collate.parts import Part, join_readers, join_values
 from batchloom.columns import tree
 
 CollateLike = Callable[[list[Any]], Any]  # a `Collate`, or any function of a list of samples

@@ -11,17 +11,24 @@ from torch import Tensor
 
 from batchloom._checks import flag
 from batchloom._spans import fill_in_order, offsets_of, positions
-from batchloom.collate.base import Sizing
+from batchloom.collate.base import Part, Reader, Sibling, Sizing, mapped
 from batchloom.collate.fields import Field
-from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_dtype
-from batchloom.collate.parts import Part, Reader, Sibling, mapped
-from batchloom.collate.sequences import Derived, SequenceCollate, converting, siblings_of
+from batchloom.collate.sequences import (
+    Derived,
+    DType,
+    SequenceCollate,
+    check_val,
+    converting,
+    field_name,
+    fill_value,
+    parse_dtype,
+    siblings_of,
+)
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, host_view, send, upload
 from batchloom.columns.column import Column
 from batchloom.columns.gather import gather_arranged, gather_flat, gather_lengths, gather_positions, gather_row_numbers
-from batchloom.columns.packs import Packs
-from batchloom.columns.padding import pad_rows
+from batchloom.columns.layout import Packs, pad_rows
 from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
 from batchloom.sampling.strategies import size

@@ -9,17 +9,27 @@ import torch
 from torch import Tensor
 
 from batchloom._checks import flag, optional_integer
-from batchloom.collate.base import Sizing
+from batchloom.collate.base import Part, Reader, Sibling, Sizing, join_readers, mapped, share
 from batchloom.collate.fields import Field, is_value, resolve_axes
-from batchloom.collate.options import DType, check_val, field_name, fill_value, parse_axis, parse_dtype
 from batchloom.collate.padded_samples import pad_arrays, pad_vectors, real_positions
-from batchloom.collate.parts import Part, Reader, Sibling, join_readers, mapped, share
-from batchloom.collate.sequences import Derived, SequenceCollate, converting, sibling_readers, siblings_of
+from batchloom.collate.sequences import (
+    Derived,
+    DType,
+    SequenceCollate,
+    check_val,
+    converting,
+    field_name,
+    fill_value,
+    parse_axis,
+    parse_dtype,
+    sibling_readers,
+    siblings_of,
+)
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, upload, zero
 from batchloom.columns.column import Column, as_column
 from batchloom.columns.gather import Selection, gather_dense, gather_lengths
-from batchloom.columns.padding import Padding, gather_padded
+from batchloom.columns.layout import Padding, gather_padded
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import stack
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from batchloom._spans import positions, round_up
 from batchloom.collate.fields import Field
-from batchloom.collate.options import fill_value
+from batchloom.collate.sequences import fill_value
 from batchloom.columns import compiled, tree
 from batchloom.columns.arrays import canonical, cast, dtype_of, host_view, upload
 from batchloom.columns.copier import compiled_lay_out
-from batchloom.columns.padding import Padding
+from batchloom.columns.layout import Padding
 from batchloom.columns.samples import as_tensors, concatenate
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from batchloom._checks import flag
-from batchloom.collate.base import BuiltIn
+from batchloom.collate.base import BuiltIn, Part, join_readers, mapped, share
 from batchloom.collate.fields import is_value
-from batchloom.collate.parts import Part, join_readers, mapped, share
 from batchloom.columns import tree
 from batchloom.columns.arrays import own_tensor
 from batchloom.columns.batches import gather_column

@@ -11,8 +11,7 @@ from pyarrow import types
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import microseconds
-from batchloom.columns.chunks import Chunks
-from batchloom.columns.column import NO_TEXT
+from batchloom.columns.column import NO_TEXT, Chunks
 from batchloom.columns.ragged import Ragged
 
 # Gets the places, along an array's first axis, of nulls that have no stand-in. It raises if a row in use has one.

@@ -12,12 +12,10 @@ from batchloom._checks import flag, integer
 from batchloom._shuffle import shuffled_rows
 from batchloom.columns import tree
 from batchloom.columns.arrays import Array, cast, common_dtype, zero
-from batchloom.columns.chunks import is_text
-from batchloom.columns.column import Column, as_column
+from batchloom.columns.column import Column, as_column, is_text
 from batchloom.columns.gather import Selection, gather_dense
-from batchloom.columns.padding import Padding, gather_padded
-from batchloom.columns.rows import Data, columns_of, count_rows
-from batchloom.columns.usable import usable
+from batchloom.columns.layout import Padding, gather_padded
+from batchloom.columns.rows import Data, columns_of, count_rows, usable
 
 
 def gather_column(leaf: Column | Array, selection: Selection) -> Iterator[Any]:

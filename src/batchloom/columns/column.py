@@ -10,14 +10,14 @@ to end; a *position* is a place along that joint axis. A kind of column subclass
 Its `kind` says how a row reads. A "dense" row is the one position where it starts, a "ragged" row is a sequence of
 positions, and a "text" row is a sequence of UTF-8 bytes that reads as a string.
 
-All else is written once, on top of that: single rows and lengths here, batches in `gather` and `padding`, moves in
-`devices`, and the store and the hashes through `gather.row_blocks`. A user's bare tensor or array is a column too, so
+All else is written once, on top of that: single rows and lengths here, batches in `gather`, moves to a device
+in `rows`, and the store and the hashes through `gather.row_blocks`. A user's bare tensor or array is a column too, so
 code that meets a leaf of the data calls `as_column` and never asks for its class.
 """
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partialmethod
 from itertools import pairwise
 from numbers import Integral
@@ -30,7 +30,7 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of
 from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, own_tensor
-from batchloom.columns.copier import Copier
+from batchloom.columns.copier import Copier, spans_of
 
 Kind = Literal["dense", "ragged", "text"]
 
@@ -121,7 +121,7 @@ class Column(ABC):
         if len(self.parts) == 1 and (np.diff(starts) == 1).all():
             first = int(starts[0]) if len(starts) else 0
             return self.parts[0][first : first + len(starts)]
-        return Copier(self).take(starts) if len(starts) else self.parts[0][:0]
+        return Copier(self.parts).take(starts) if len(starts) else self.parts[0][:0]
 
     def tolist(self) -> list[Any]:
         """Return all rows as Python's numbers, lists or strings."""
@@ -129,7 +129,7 @@ class Column(ABC):
             return self.dense_array().tolist()
         starts, lengths = self.checked_spans(np.arange(len(self)))
         offsets = offsets_of(lengths)
-        values = Copier(self).lay_out(starts, lengths, offsets[:-1], int(offsets[-1]))
+        values = Copier(self.parts).lay_out(starts, lengths, offsets[:-1], int(offsets[-1]))
         if self.kind == "text":
             return decode(values, lengths)
         return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]
@@ -295,3 +295,55 @@ def as_sequences(column: Column) -> Column:
     parts = [part.reshape(len(part) * length, *features) for part in column.parts]
     starts = column.locate(np.arange(len(column)))[0].astype(np.int64) * length
     return Spans("ragged", parts, starts, np.broadcast_to(np.int64(length), len(column)))
+
+
+class Chunks(Column):
+    """Rows that follow each other through `parts`. Unless they are dense, row `i` starts at `offsets[i]`."""
+
+    def __init__(self, kind: Kind, parts: Sequence[Array], offsets: np.ndarray | None = None) -> None:
+        self.kind, self._parts, self._offsets = kind, parts, offsets
+        self._bounds = super().part_bounds()
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1]) if self._offsets is None else len(self._offsets) - 1
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return self._parts
+
+    def part_bounds(self) -> np.ndarray:
+        return self._bounds
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (rows, ones(len(rows))) if self._offsets is None else spans_of(self._offsets, rows)
+
+
+class Rebuilt(View):
+    """The same rows as `column`. It pickles as the call `build(*arguments)`, so that files are mapped again."""
+
+    def __init__(self, column: Column, build: Callable[..., Column], *arguments: Any) -> None:
+        super().__init__(column)
+        self._recipe = build, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def is_text(values: Iterable[Any]) -> bool:
+    """Whether the first of these that is not missing is a string."""
+    return isinstance(next((value for value in values if not _is_missing(value)), None), str)
+
+
+def text_column(strings: Sequence[Any], where: str) -> Column:
+    """Copy strings into a column. None, and the NaN that pandas puts among strings, read as None."""
+    try:
+        rows = [NO_TEXT if _is_missing(text) else str.encode(text, "utf-8", "surrogatepass") for text in strings]
+    except TypeError:
+        row = next(row for row, text in enumerate(strings) if not (_is_missing(text) or isinstance(text, str)))
+        raise TypeError(f"{where} holds {strings[row]!r:.40} in row {row}, among strings. Make it one.") from None
+    values = np.frombuffer(bytearray().join(rows), np.uint8)
+    return Chunks("text", [values], offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)

@@ -6,7 +6,6 @@ each place of the result comes from, and selects these with numpy or, where nump
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,33 +13,41 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
 from batchloom.columns import compiled
-from batchloom.columns.arrays import NUMPY_DTYPES, Array, host_view, own_tensor, row_bytes, send, upload, zero
-from batchloom.columns.readahead import Readahead
-
-if TYPE_CHECKING:
-    from batchloom.columns.column import Column
+from batchloom.columns.arrays import (
+    NUMPY_DTYPES,
+    Array,
+    device_of,
+    dtype_of,
+    host_view,
+    own_tensor,
+    row_bytes,
+    send,
+    upload,
+    zero,
+)
+from batchloom.columns.mapped import Readahead
 
 THREAD_BYTES = 512 * 1024  # to start a thread takes about as long as to copy this
 
 
 class Copier:
-    """Copies from one column, for one pass. Results are new arrays if it is `on_host`, and else new tensors.
+    """Copies from a column's parts, for one pass. Results are new arrays if it is `on_host`, and else new tensors.
 
     The 0-d `fill`, by default zero, goes between spans.
     """
 
-    def __init__(self, column: "Column", fill: Tensor | None = None) -> None:
-        self._column, self.features = column, column.features
-        self._fill = zero(column.dtype) if fill is None else fill
-        self._tensors = [part for part in column.parts if isinstance(part, Tensor)]
+    def __init__(self, parts: Sequence[Array], fill: Tensor | None = None) -> None:
+        self._given, self.features = parts, tuple(parts[0].shape[1:])
+        self._bounds, self._dtype = offsets_of([part.shape[0] for part in parts]), NUMPY_DTYPES.get(dtype_of(parts[0]))
+        self._fill = zero(dtype_of(parts[0])) if fill is None else fill
+        self._tensors = [part for part in parts if isinstance(part, Tensor)]
         self._open()
 
     def _open(self) -> None:
-        parts = self._column.parts
+        parts = self._given
         views = [view for view in map(host_view, parts) if view is not None]
         self.on_host, self.position_bytes = len(views) == len(parts), row_bytes(parts[0])
         self._parts: Sequence[Array] = views if self.on_host else parts
-        self._bounds, self._dtype = self._column.part_bounds(), NUMPY_DTYPES.get(self._column.dtype)
         self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_host else []
         contiguous = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
         self._is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
@@ -82,7 +89,7 @@ class Copier:
             return out
         fill = self._fill
         if not (used := int(lengths.sum())):
-            blank = send(fill, self._column.device).expand(total, *self.features)
+            blank = send(fill, device_of(self._parts[0])).expand(total, *self.features)
             return self._join([self._parts[0][:0], blank.numpy() if self.on_host else blank])  # keeps autograd's link
         values = self._parts[0]
         if len(self._parts) > 1:

@@ -108,7 +108,7 @@ def gather_dense(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
     column = as_column(leaf)
     if column.kind == "text":
         return map(decode, gather_flat(column, selection), gather_lengths(column, selection))
-    return chain.from_iterable(_dense_chunks(column, Copier(column), selection))
+    return chain.from_iterable(_dense_chunks(column, Copier(column.parts), selection))
 
 
 def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Iterator[Iterable[Any]]:
@@ -172,7 +172,7 @@ def placements(column: Column, selection: Selection, arrange: Arrangement) -> It
 
 def gather_arranged(column: Column, selection: Selection, arrange: Arrangement, fill: Tensor) -> Iterator[Tensor]:
     """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between."""
-    return chain.from_iterable(_laid_out(Copier(column, fill), placements(column, selection, arrange)))
+    return chain.from_iterable(_laid_out(Copier(column.parts, fill), placements(column, selection, arrange)))
 
 
 def gather_positions(column: Column, selection: Selection, arrange: Arrangement) -> Iterator[Tensor]:
@@ -210,7 +210,7 @@ def _laid_out(copier: Copier | Numberer, stretches: Iterable[Placed]) -> Iterato
 
 def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     """Yield all rows in order, a few MB at a time: their values end to end, which may be a view, and their lengths."""
-    copier, parts = Copier(column), column.parts
+    copier, parts = Copier(column.parts), column.parts
     for first in range(0, len(column), _BLOCK_ROWS):
         all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _BLOCK_ROWS, len(column))))
         for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):

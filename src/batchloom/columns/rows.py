@@ -1,11 +1,20 @@
-"""Trees of columns, seen as rows."""
+"""Trees of columns: seen as rows, converted as every loader does it, and moved to a device."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchloom._spans import offsets_of
 from batchloom.columns import tree
-from batchloom.columns.column import Column, as_column
-from batchloom.columns.usable import usable
+from batchloom.columns.arrays import Array, blocks, microseconds, own_tensor, refuse_missing_times
+from batchloom.columns.column import Column, Spans, as_column, is_text, text_column
+from batchloom.columns.gather import row_blocks
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.tables import from_foreign, is_foreign, warn_of_other_order
 
 # A column; columns with equally many rows, in any containers; or a Hugging Face dataset, Arrow table or frame.
 Data: TypeAlias = Any
@@ -64,3 +73,62 @@ class Rows:
     def __getitem__(self, index: int) -> Any:
         row = operator.index(index)
         return tree.fold(self.data, lambda leaf, path: as_column(leaf).row(row))
+
+
+def usable(data: Any, path: tree.Path = ()) -> Any:
+    """Turn the tables, series, strings and dates in a tree into columns. A tree with none is returned as it is."""
+    if isinstance(data, Tensor | Column):
+        return data
+    if isinstance(data, np.ndarray):
+        return _usable_array(data, tree.name(path))
+    if type(data) is list and is_text(data):
+        return text_column(data, tree.name(path))
+    if type(data) not in (dict, tuple, list) and is_foreign(data):
+        return from_foreign(data, path)
+    children = tree.fields(data)
+    if children is None or (type(data) is list and data and isinstance(data[0], int | float)):
+        return data
+    converted = {key: usable(child, tree.below(path, key)) for key, child in children.items()}
+    if all(converted[key] is child for key, child in children.items()):
+        return data
+    warn_of_other_order(data, path)
+    return tree.rebuild(data, converted)
+
+
+def _usable_array(array: np.ndarray, where: str) -> Any:
+    if isinstance(array, np.ma.MaskedArray):
+        return array
+    if array.dtype.kind in "mM" and array.ndim:
+        return microseconds(refuse_missing_times(array, where))
+    if array.ndim == 1 and (array.dtype.kind in "UT" or (array.dtype == object and is_text(array))):
+        return text_column(array.tolist(), where)
+    return array
+
+
+def columns_to(data: Any, device: torch.device) -> Any:
+    """Return the same tree of columns with their values on `device`. Strings, and what is there already, stay."""
+    return tree.fold(data, lambda leaf, path: _column_to(leaf, device))
+
+
+def _column_to(leaf: Any, device: torch.device) -> Any:
+    column = as_column(leaf)
+    if column.kind == "text" or column.device == device:
+        return leaf
+    if isinstance(leaf, Tensor | Ragged):
+        return leaf.to(device)
+    starts, lengths = column.locate(np.arange(len(column)))
+    used, held = int(lengths.sum()), int(column.part_bounds()[-1])
+    if used > held:  # rows overlap, as windows do
+        return Spans(column.kind, [_joined_on(device, column, column.parts, held)], starts, lengths)
+    values = _joined_on(device, column, (block for block, _ in row_blocks(column)), used)
+    return Ragged(values, offsets_of(lengths)) if column.ragged else values
+
+
+def _joined_on(device: torch.device, column: Column, arrays: Iterable[Array], count: int) -> Tensor:
+    """Join arrays block by block, so that the host never holds a copy of them all."""
+    joined, start = torch.empty(count, *column.features, dtype=column.dtype, device=device), 0
+    for array in arrays:
+        for block in blocks(array):
+            joined[start : start + len(block)] = block if isinstance(block, Tensor) else own_tensor(block)
+            start += len(block)
+    return joined

@@ -10,8 +10,7 @@ import numpy as np
 
 from batchloom.columns import tree
 from batchloom.columns.arrays import microseconds, refuse_missing_times
-from batchloom.columns.chunks import Rebuilt
-from batchloom.columns.column import Column, Picked, as_column
+from batchloom.columns.column import Column, Picked, Rebuilt, as_column
 
 _TABLES = ("datasets.Dataset", "pyarrow.Table", "pyarrow.RecordBatch", "pandas.DataFrame", "polars.DataFrame")
 _SERIES = ("pyarrow.Array", "pyarrow.ChunkedArray", "pandas.Series", "pandas.Index", "polars.Series")

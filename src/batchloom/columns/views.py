@@ -9,11 +9,9 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
-from batchloom.columns.chunks import Chunks, Rebuilt
-from batchloom.columns.column import Column, Picked, Spans, as_column, as_sequences, ones, row_numbers
-from batchloom.columns.rows import Data, common_length
+from batchloom.columns.column import Chunks, Column, Picked, Rebuilt, Spans, as_column, as_sequences, ones, row_numbers
+from batchloom.columns.rows import Data, common_length, usable
 from batchloom.columns.tables import warn_of_other_order
-from batchloom.columns.usable import usable
 
 
 def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:

@@ -9,7 +9,7 @@ from batchloom._checks import integer
 from batchloom._spans import offsets_of
 from batchloom.columns.column import Column, View, as_column
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.usable import usable
+from batchloom.columns.rows import usable
 
 
 class Windows(View):

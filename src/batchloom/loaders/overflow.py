@@ -7,8 +7,7 @@ import numpy as np
 from batchloom._checks import OptionError
 from batchloom.collate.fields import split_fields
 from batchloom.columns import tree
-from batchloom.columns.chunks import Rebuilt
-from batchloom.columns.column import Column, Picked, Spans, as_column, as_sequences
+from batchloom.columns.column import Column, Picked, Rebuilt, Spans, as_column, as_sequences
 from batchloom.columns.rows import Rows, columns_of
 from batchloom.loaders.keys import read_rows
 from batchloom.sampling.keys import fetch, read_each

@@ -11,13 +11,11 @@ import torch
 from torch.utils.data import Dataset
 
 from batchloom._checks import integer
-from batchloom.collate.base import Collate
+from batchloom.collate.base import Collate, Reader
 from batchloom.collate.group import CollateLike
-from batchloom.collate.parts import Reader
 from batchloom.columns import tree
-from batchloom.columns.devices import columns_to
 from batchloom.columns.gather import Selection
-from batchloom.columns.rows import Rows, columns_of
+from batchloom.columns.rows import Rows, columns_of, columns_to
 from batchloom.columns.tables import warn_of_other_order
 from batchloom.loaders.base import Loader, SamplerLike
 from batchloom.loaders.fingerprint import hash_values
