@@ -10,8 +10,7 @@ import numpy as np
 
 from batchloom.columns.rows import Rows
 from batchloom.loaders.fingerprint import hash_values
-from batchloom.sources.describe import describe
-from batchloom.sources.schema import Schema
+from batchloom.sources.schema import Schema, describe
 
 SPLITS = ("train", "val", "test", "predict")
 

@@ -8,15 +8,18 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from batchloom.sources import preprocessing
-from batchloom.sources.files import Frame, existing_file, hash_files
+from batchloom.sources.files import FileSource, Frame, Whole, existing_file, hash_files
 from batchloom.sources.options import STATE_VERSION, Names, check_state
 from batchloom.sources.raw import RawRows
 from batchloom.sources.schema import Schema
 from batchloom.sources.splitting import Splitter
-from batchloom.sources.whole_file import FileSource, Whole
 
 log = logging.getLogger(__name__)
+
+FEW_CLASSES = 20
 
 
 class FittedSource(FileSource):
@@ -120,3 +123,24 @@ def _same(one: Path | Frame, other: Path | Frame) -> bool:
     if isinstance(one, Path) and isinstance(other, Path):
         return filecmp.cmp(one, other, shallow=False)
     return isinstance(one, Frame) and isinstance(other, Frame) and one.table is other.table
+
+
+def infer_task(name: str, distinct: np.ndarray) -> str:
+    """Choose the task and report it. `distinct` has one number for each distinct target, or NaN if that is a word."""
+    numbers = np.unique(distinct[np.isfinite(distinct)])
+    level = logging.INFO
+    # A few words among many numbers are typing mistakes, which regression then refuses by name.
+    if 2 * np.isfinite(distinct).sum() <= len(distinct):
+        task, reason = "classification", "it holds words"
+    elif (numbers % 1).any():
+        task, reason = "regression", "it holds fractions"
+    else:
+        numbered = numbers[0] in (0, 1) and numbers[-1] - numbers[0] + 1 == len(numbers)
+        task = "classification" if numbered or len(numbers) <= FEW_CLASSES else "regression"
+        reason = f"it holds {len(numbers)} distinct whole numbers from {numbers[0]:g} to {numbers[-1]:g}"
+        if (words := np.isnan(distinct).sum()) and task == "classification":
+            reason += f", and {words} word(s) that count as classes too unless the option missing lists them"
+        if len(numbers) + words > 2:
+            level = logging.WARNING
+    log.log(level, "Inferred task=%s for the target %r, as %s. Set task to choose yourself.", task, name, reason)
+    return task

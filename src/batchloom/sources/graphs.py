@@ -10,9 +10,9 @@ import torch
 from batchloom._checks import integer
 from batchloom._spans import offsets_of, positions
 from batchloom.columns.ragged import Ragged
+from batchloom.sources.files import FileSource, Whole
 from batchloom.sources.schema import Input, Schema
 from batchloom.sources.splitting import Splitter
-from batchloom.sources.whole_file import FileSource, Whole
 
 # How often a class's edges join two nodes of one colour.
 _CLASSES = {"alike": 0.95, "mixed": 0.5, "unlike": 0.05}

@@ -1,14 +1,21 @@
-"""What a source tells a model about its columns."""
+"""What a source tells a model about its columns, and how that is read off ready-made ones, a block at a time."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
+from batchloom.columns.column import Column, as_column
+from batchloom.columns.gather import row_blocks
 from batchloom.sources.options import TASKS, choice
 
+log = logging.getLogger(__name__)
+
 UNSEEN, FIRST_ID = 1, 2
+_ID_DTYPES = (torch.int64, torch.int32, torch.int16)
 
 
 # Neither class is frozen: Lightning's loggers refuse a frozen dataclass among a model's hyperparameters.
@@ -77,3 +84,121 @@ def _as_input(given: Input | Mapping[str, Any]) -> Input:
     if isinstance(given, Input):
         return given
     return Input(**{**given, "vocabularies": tuple(map(int, given.get("vocabularies", ())))})
+
+
+def describe(splits: Mapping[str, Any], task: str | None = None) -> Schema:
+    task, classes = describe_target(splits, task)
+    names = [name for name in next(iter(splits.values())) if name != "target"]
+    inputs = [describe_input(name, splits) for name in names if _same_in_all(name, splits).kind != "text"]
+    if not inputs:
+        raise ValueError("The splits hold only a target. Add input columns beside it.")
+    return Schema(task, inputs, labels=[str(number) for number in range(classes)])
+
+
+def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, int]:
+    """Return the task that the target fits, which must be `task` if that is given, and the number of classes."""
+    labelled = {split: columns for split, columns in splits.items() if split != "predict"}
+    column = _same_in_all("target", labelled)
+    fits = None
+    if column.dtype in (*_ID_DTYPES, torch.int8, torch.uint8) and column.kind != "text":
+        fits = "tagging" if column.ragged else "classification"
+    elif column.dtype.is_floating_point and not column.ragged:
+        fits = "regression"
+    if fits is None or column.features or task not in (None, fits):
+        raise ValueError(
+            f"The target is {_form(column)}, which does not fit {f'task={task}' if task else 'any task'}. Save one "
+            "int64 class number a row, ragged int64 tags, or one float a row for regression."
+        )
+    return fits, 0 if fits == "regression" else _id_counts("target", labelled)[0]
+
+
+def describe_input(name: str, splits: Mapping[str, Any]) -> Input:
+    column = _same_in_all(name, splits)
+    dtype, axes, ragged = column.dtype, column.features, column.ragged
+    if name == "edge_index" and ragged and dtype in _ID_DTYPES and axes == (2,):
+        return Input(name, "edges", ragged)
+    if dtype.is_floating_point and len(axes) == 1:
+        if ragged and _looks_padded(name, splits):
+            raise ValueError(
+                f"The reference model tells the items of {name!r} from padding by a first feature of 1, but some "
+                "start with 0 or less. Save the column with a first feature of ones, or use your own model."
+            )
+        return Input(name, "numbers", ragged, width=axes[0])
+    if dtype in _ID_DTYPES and len(axes) <= 1:
+        # Padding and the unseen id count even if the data has neither.
+        vocabularies = tuple(max(count, 2) for count in _id_counts(name, splits))
+        if ragged and _looks_padded(name, splits):
+            log.warning(
+                "%r holds the id 0. In padded batches the reference model takes that for padding, and skips it. "
+                "Flat or packed batches keep it.",
+                name,
+            )
+        return Input(name, "ids", ragged, vocabularies=vocabularies)
+    raise ValueError(
+        f"The column {name!r} is {_form(column)}, which the reference model cannot read. Save it as floats with one "
+        "feature axis or as int64 ids, or use your own model."
+    )
+
+
+def check_fit(schema: Schema, columns: Any, split: str) -> None:
+    """Refuse columns that a model trained on `schema` cannot read."""
+    for trained in schema.inputs:
+        found = describe_input(trained.name, {split: columns})
+        if (
+            replace(found, vocabularies=trained.vocabularies) != trained
+            or len(found.vocabularies) != len(trained.vocabularies)
+            or np.greater(found.vocabularies, trained.vocabularies).any()
+        ):
+            raise ValueError(f"The {split} store has {found}, but training had {trained}. Save the column alike.")
+    # One class more than the labels stands for those that training never saw.
+    if split == "test" and (classes := describe_target({split: columns}, schema.task)[1]) > len(schema.labels) + 1:
+        raise ValueError(
+            f"The test store has the class {classes - 1}, but training had {len(schema.labels)} classes. "
+            f"Give unknown classes the number {len(schema.labels)}."
+        )
+
+
+def _blocks(name: str, splits: Mapping[str, Any]) -> Iterator[Any]:
+    for columns in splits.values():
+        yield from (values for values, _ in row_blocks(as_column(columns[name])) if len(values))
+
+
+def _form(leaf: Any) -> str:
+    if isinstance(leaf, dict | list | tuple):
+        return "nested"
+    column = as_column(leaf)
+    if column.kind == "text":
+        return "text"
+    dtype = str(column.dtype).removeprefix("torch.")
+    return f"{'ragged ' if column.ragged else ''}{dtype} with feature axes {list(column.features)}"
+
+
+def _same_in_all(name: str, splits: Mapping[str, Any]) -> Column:
+    """Return the first split's column, after checking that every split has one of its form."""
+    for split, columns in splits.items():
+        if not isinstance(columns, dict) or name not in columns:
+            found = list(columns) if isinstance(columns, dict) else "unnamed"
+            raise ValueError(
+                f"The {split} split has no column {name!r}; its columns are {found}. Save a dict with the same "
+                "columns for each split, and set target to the name of one of them."
+            )
+    forms = {split: _form(columns[name]) for split, columns in splits.items()}
+    if len(set(forms.values())) > 1 or "nested" in forms.values():
+        raise ValueError(f"The column {name!r} is {forms}. Save it as one array or Ragged, alike in every split.")
+    return as_column(next(iter(splits.values()))[name])
+
+
+def _looks_padded(name: str, splits: Mapping[str, Any]) -> bool:
+    return any((values if values.ndim == 1 else values[:, 0]).min() <= 0 for values in _blocks(name, splits))
+
+
+def _id_counts(name: str, splits: Mapping[str, Any]) -> list[int]:
+    """Return, for each feature, one more than its largest id in any split."""
+    largest = []
+    for values in _blocks(name, splits):
+        if (lowest := int(values.min())) < 0:
+            raise ValueError(
+                f"The column {name!r} holds {lowest}. Count ids and classes from 0; save numbers as floats."
+            )
+        largest.append(np.atleast_1d(np.asarray(values).max(axis=0)).tolist())
+    return [max(feature) + 1 for feature in zip(*largest, strict=True)] or [1]

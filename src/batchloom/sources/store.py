@@ -13,13 +13,11 @@ from batchloom._checks import OptionError
 from batchloom.columns.column import as_column
 from batchloom.columns.rows import count_rows
 from batchloom.columns.views import take_rows
-from batchloom.sources.describe import check_fit, describe, describe_target
-from batchloom.sources.files import AnyPath, as_path, hash_files
+from batchloom.sources.files import AnyPath, FileSource, Whole, as_path, hash_files
 from batchloom.sources.options import STATE_VERSION, Names, check_state, names, one_name, optional_task
 from batchloom.sources.saved import Saved, saved_at, saved_splits
-from batchloom.sources.schema import Schema
+from batchloom.sources.schema import Schema, check_fit, describe, describe_target
 from batchloom.sources.splitting import Splitter
-from batchloom.sources.whole_file import FileSource, Whole
 
 log = logging.getLogger(__name__)
 

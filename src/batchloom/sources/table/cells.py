@@ -11,7 +11,6 @@ from batchloom._checks import OptionError
 from batchloom._spans import offsets_of
 from batchloom.sources.raw import MAX_NUMBER, RawColumn
 from batchloom.sources.spelling import united
-from batchloom.sources.table import warnings
 from batchloom.sources.table.formats import Loaded
 from batchloom.sources.table.sql import any_of, fetch, first_row, literal, matches
 
@@ -123,7 +122,11 @@ class Cells:
     def _warn_if_nested(self, name: str) -> None:
         cell = self._table.columns[name]
         if self._mostly(matches(cell, _NESTED), cell):
-            warnings.of_nested_cells(name)
+            log.warning(
+                "The column %r holds lists or objects, but each is read as plain text, brackets and all. Name a column "
+                "of lists in tokens or number_lists, and give each field of an object a column of its own.",
+                name,
+            )
 
     def _numbers(self, name: str, comma: bool) -> RawColumn:
         cell = plain = self._table.columns[name]
@@ -190,7 +193,7 @@ class Cells:
         if self._trained_on_commas or self._first(small) is not None:
             raise OptionError(f"{self._holds(name, row)} {fix}", "decimal_comma")
         if self._table.separator == ";":
-            warnings.of_a_decimal_point(self._holds(name, row), fix)
+            log.warning("%s It is read as a decimal point. %s", self._holds(name, row), fix)
 
     def _items(self, name: str, bare: str) -> str:
         """Return SQL for lists as JSON, Python, numpy or DuckDB write them. `bare` matches an item outside JSON."""

@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import logging
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,16 +13,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import duckdb
+import numpy as np
 
 from batchloom._checks import OptionError
 from batchloom.sources.files import Frame
-from batchloom.sources.headers import find_columns
-from batchloom.sources.spelling import loosely
-from batchloom.sources.table import warnings
-from batchloom.sources.table.naming import Wanted, find_places
+from batchloom.sources.spelling import find_columns, loosely
+from batchloom.sources.table.delimited import Wanted, find_places
 from batchloom.sources.table.sql import Database, any_of, connect, fetch, first_row
-from batchloom.sources.table.text import Text, is_zipped, no_rows
-from batchloom.sources.table.written import Written
+from batchloom.sources.table.written import Text, Written, is_zipped, no_rows
+
+log = logging.getLogger(__name__)
 
 _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "spaces": "\t"}
 
@@ -183,8 +184,8 @@ def _load_delimited(db: Database, text: Text, plain: Path, separators: str, want
             raise ValueError(f"Cannot read {path}. {fault}") from None
         raise
 
-    if len(every) == 1:
-        warnings.of_blank_lines(path.name, fetch(db, "f0 IS NOT NULL", rows, parameters))
+    if len(every) == 1 and (blank := (~np.trim_zeros(fetch(db, "f0 IS NOT NULL", rows, parameters), "b")).sum()):
+        log.warning("Skipped %d blank line(s) of %s. Where one stands for a missing value, write NA.", blank, path.name)
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
     if dialect.separator == "\t" and written.quoted is None:

@@ -1,24 +1,20 @@
 """A table file or a data frame as a source."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-
 from batchloom._checks import OptionError, flag, integer
 from batchloom.sources.files import AnyPath, Frame
-from batchloom.sources.fitted import FittedSource
+from batchloom.sources.fitted import FittedSource, infer_task
 from batchloom.sources.options import Names, choice, names, one_name, optional_task, target_as_input
-from batchloom.sources.raw import RawColumn, RawRows, kept_rows
-from batchloom.sources.table import warnings
+from batchloom.sources.raw import RawColumn, RawRows
 from batchloom.sources.table.cells import Cells
+from batchloom.sources.table.delimited import Wanted
 from batchloom.sources.table.formats import load
-from batchloom.sources.table.grouping import group_values, grouped
-from batchloom.sources.table.naming import Wanted
+from batchloom.sources.table.rows import check_tags, group_values, grouped, usable_rows, warn_of_totals
 from batchloom.sources.table.written import Written
-from batchloom.sources.targets import infer_task
 
 log = logging.getLogger(__name__)
 
@@ -158,11 +154,11 @@ class TableSource(FittedSource):
                 [cells.categories(name, keep_spelling=True) for name in split_by],
             )
             keys = [cells.categories(name, keep_spelling=True) for name in roles["group_by"]]
-            kept = _usable_rows(path.name, rows, keys)
+            kept = usable_rows(path.name, rows, keys)
             if task == "tagging":
-                _check_tags(rows, kept, bool(keys), cells.place)
+                check_tags(rows, kept, bool(keys), cells.place)
             elif task == "regression" and rows.target is not None:
-                warnings.of_totals(rows.target, kept, cells.place)
+                warn_of_totals(rows.target, kept, cells.place)
             return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
 
     def read_values(self, path: Path | Frame | None, names: Sequence[str]) -> dict[str, list[Any]]:
@@ -222,39 +218,3 @@ def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, lis
     if any(name in roles[role] for role in _INPUT_ROLES):
         raise target_as_input(name)
     return {**roles, "target": name}
-
-
-def _usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
-    empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
-    lacking = {}
-    if rows.target is not None:
-        reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
-        lacking[reason] = rows.target.missing()
-    elif not keys:
-        warnings.of_rows_without_input(file, empty)
-    lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
-    # Tags must line up with the file's rows, so there an empty step stays.
-    if keys and rows.settled["task"] != "tagging":
-        lacking["they have no input to add to their sequence"] = empty
-    return kept_rows(file, len(rows), lacking)
-
-
-def _check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
-    """Refuse rows whose sequences and tags do not line up, item by item."""
-    columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
-    if not columns:
-        raise ValueError("Tagging needs a sequence to tag. Name it in tokens or number_lists, or set group_by.")
-    tags = rows.target
-    if tags is not None:
-        columns.append(tags)
-        if tags.offsets is not None and tags.words and "" in tags.words:
-            row = int(tags.offsets.searchsorted((tags.values == tags.words.index("")).argmax(), side="right")) - 1
-            raise ValueError(f"The target {tags.name!r} lacks a tag in {place(row)}. Give each item a tag, such as O.")
-    lengths = [np.ones(len(kept), int) if c.offsets is None else np.diff(c.offsets)[kept] for c in columns]
-    for column, own in zip(columns, lengths, strict=True):
-        if len(odd := np.flatnonzero(own != lengths[0])):
-            raise ValueError(
-                f"Tagging needs lists of one length, but in {place(int(kept[odd[0]]))} {columns[0].name!r} has "
-                f"{lengths[0][odd[0]]} items and {column.name!r} has {own[odd[0]]}. Correct the row. Note that the "
-                "role text splits off punctuation, while tokens does not."
-            )

@@ -1,12 +1,15 @@
-"""Making one sequence of the rows of each group."""
+"""Which rows of a table are kept, and how those of a group become one sequence."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from batchloom._spans import offsets_of
-from batchloom.sources.raw import RawColumn, RawRows, group_numbers
+from batchloom.sources.raw import RawColumn, RawRows, group_numbers, kept_rows
+
+log = logging.getLogger(__name__)
 
 
 def group_values(name: str, values: np.ndarray, keys: list[RawColumn], place: Callable[[int], str]) -> np.ndarray:
@@ -64,3 +67,51 @@ def grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Calla
         target = constant(rows.target, "Add a column to group_by or, to label each row, set task=tagging.")
     split_by = [constant(column, "Choose another split_by, or add it to group_by.") for column in rows.split_by]
     return RawRows(inputs, target, rows.settled, split_by)
+
+
+def usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
+    empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
+    lacking = {}
+    if rows.target is not None:
+        reason = f"they have no target {rows.target.name!r} (it is empty, or spelled as in the option missing)"
+        lacking[reason] = rows.target.missing()
+    elif not keys and empty.any():
+        log.warning("%d of %d rows of %s have no input, but get a prediction.", empty.sum(), len(empty), file)
+    lacking |= {f"they have no {key.name!r} to group by": key.missing() for key in keys}
+    # Tags must line up with the file's rows, so there an empty step stays.
+    if keys and rows.settled["task"] != "tagging":
+        lacking["they have no input to add to their sequence"] = empty
+    return kept_rows(file, len(rows), lacking)
+
+
+def check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
+    """Refuse rows whose sequences and tags do not line up, item by item."""
+    columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
+    if not columns:
+        raise ValueError("Tagging needs a sequence to tag. Name it in tokens or number_lists, or set group_by.")
+    tags = rows.target
+    if tags is not None:
+        columns.append(tags)
+        if tags.offsets is not None and tags.words and "" in tags.words:
+            row = int(tags.offsets.searchsorted((tags.values == tags.words.index("")).argmax(), side="right")) - 1
+            raise ValueError(f"The target {tags.name!r} lacks a tag in {place(row)}. Give each item a tag, such as O.")
+    lengths = [np.ones(len(kept), int) if c.offsets is None else np.diff(c.offsets)[kept] for c in columns]
+    for column, own in zip(columns, lengths, strict=True):
+        if len(odd := np.flatnonzero(own != lengths[0])):
+            raise ValueError(
+                f"Tagging needs lists of one length, but in {place(int(kept[odd[0]]))} {columns[0].name!r} has "
+                f"{lengths[0][odd[0]]} items and {column.name!r} has {own[odd[0]]}. Correct the row. Note that the "
+                "role text splits off punctuation, while tokens does not."
+            )
+
+
+def warn_of_totals(target: RawColumn, kept: np.ndarray, place: Callable[[int], str]) -> None:
+    """A spreadsheet's row of totals, below or above the data, passes for a row with a huge target."""
+    values = target.values[kept]
+    for end in (-1, 0):
+        if np.count_nonzero(values) > 3 and values[end] and np.isclose(2 * values[end], values.sum(), 1e-4, 0):
+            log.warning(
+                "The target %r in %s is the sum of all the others. If that is a row of totals, remove it.",
+                target.name,
+                place(int(kept[end])),
+            )
