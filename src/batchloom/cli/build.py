@@ -1,4 +1,4 @@
-"""Turns parts of a resolved config into objects."""
+"""Turns parts of a resolved config into objects: the source, the DataModule, the Trainer and any model."""
 
 import inspect
 import os
@@ -9,30 +9,34 @@ from contextlib import suppress
 from typing import Any
 
 from hydra.utils import instantiate, to_absolute_path
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import batchloom
-from batchloom.cli.mistakes import no_such_setting
+from batchloom.cli.console import no_such_setting
+from batchloom.cli.overrides import chosen, overridden
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
+from batchloom.tasks.reference import ReferenceTask
 
 _ANNOTATIONS = {str: ("str", "Literal"), float: ("float",), int: ("int", "float", "bool", "Literal")}
 _WANTED = {"bool": "true or false", "float": "a number", "int": "a whole number", "str": "a word"}
+REFERENCE = "batchloom.ReferenceTask"
+Factory = Callable[..., LightningModule]
 
 
 def _build(key: str, config: Mapping[str, Any], **objects: Any) -> Any:
     # Passed to `instantiate` itself, dataclasses and containers would be rebuilt as configs.
     make = instantiate(config, _partial_=True, _convert_="all")
-    check_arguments(key, make.func, make.keywords)
+    _check_arguments(key, make.func, make.keywords)
     return make(**objects)
 
 
-def check_arguments(key: str, factory: Callable[..., Any], given: Iterable[str]) -> None:
+def _check_arguments(key: str, factory: Callable[..., Any], given: Iterable[str]) -> None:
     """Refuse a setting below `key` that `factory` has no argument for."""
     parameters = inspect.signature(factory).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    if _takes_any(parameters):
         return
     for name in given:
         if name not in parameters:
@@ -73,7 +77,7 @@ def build_trainer(config: Mapping[str, Any], **objects: Any) -> Trainer:
     """Build the Trainer, with the callbacks and plugins of `config` before the given ones, and one progress bar."""
     _check_trainer(config)
     make = instantiate(config, _partial_=True, _convert_="all")
-    check_arguments("trainer", make.func, make.keywords)
+    _check_arguments("trainer", make.func, make.keywords)
     for name in ("callbacks", "plugins"):
         own = make.keywords.get(name) or []
         objects[name] = [*(own if isinstance(own, list) else [own]), *objects.get(name, [])]
@@ -120,3 +124,41 @@ def with_absolute_paths(source: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_path(name: str) -> bool:
     return name == "path" or name.endswith("_path")
+
+
+def find_model(name: str) -> Factory:
+    return instantiate({"_target_": name}, _partial_=True).func
+
+
+def takes_schema(factory: Factory) -> bool:
+    """Say whether the model names `schema`, or hands `**kwargs` on to a base class that does."""
+    for each in factory.__mro__ if isinstance(factory, type) else [factory]:
+        parameters = inspect.signature(each).parameters
+        if "schema" in parameters or not _takes_any(parameters):
+            return "schema" in parameters
+    return False
+
+
+def build_model(settings: Mapping[str, Any], factory: Factory, source: Source) -> LightningModule:
+    # Hydra builds the arguments only: a class from Python may have no name that it could import.
+    arguments = instantiate({**settings, "_target_": "builtins.dict"}, _partial_=True, _convert_="all")
+    _check_arguments("model", factory, arguments.keywords)
+    schema = {"schema": source.schema()} if takes_schema(factory) else {}
+    model = factory(*arguments.args, **arguments.keywords | schema)
+    if not isinstance(model, LightningModule):
+        raise TypeError(f"The model is a {type(model).__name__}. Give a subclass of lightning.LightningModule.")
+    return model
+
+
+def without_reference_settings(settings: Mapping[str, Any], factory: Factory) -> dict[str, Any]:
+    """Where only `model._target_` was changed, drop the reference model's settings, unless the class is like it."""
+    parameters = inspect.signature(factory).parameters
+    if chosen("model") != "reference" or _takes_any(parameters):
+        return dict(settings)
+    like_reference = {"width", "layers", "dropout", "lr", "lr_half_life", "weight_decay"} <= parameters.keys()
+    unwanted = inspect.signature(ReferenceTask).parameters.keys() - (parameters.keys() if like_reference else set())
+    return {name: value for name, value in settings.items() if name not in unwanted or overridden(f"model.{name}")}
+
+
+def _takes_any(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

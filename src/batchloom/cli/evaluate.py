@@ -6,8 +6,8 @@ from pathlib import Path
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchloom._files import write_metrics
-from batchloom.cli.arguments import make_parser, open_run
 from batchloom.cli.console import plain_output, say, say_metrics
+from batchloom.cli.trained import make_parser, open_run
 
 DESCRIPTION = """\
 Measure a model that batchloom-train saved, on the run's test split or on a new file with the same columns.

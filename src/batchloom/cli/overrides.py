@@ -17,8 +17,7 @@ from hydra.types import RunMode
 from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
-from batchloom.cli.console import is_first_rank, say
-from batchloom.cli.mistakes import exit_on_mistake, no_such_setting
+from batchloom.cli.console import exit_on_mistake, is_first_rank, no_such_setting, say
 from batchloom.cli.stored import foreign_targets
 
 Config = dict[str, Any]

@@ -8,11 +8,10 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchloom import ReferenceTask
-from batchloom.cli.answers import answer_columns
-from batchloom.cli.arguments import make_parser, open_run
+from batchloom.cli.answers import answer_columns, choose_writer
 from batchloom.cli.build import schema_if_any
 from batchloom.cli.console import plain_output, say
-from batchloom.cli.tables import choose_writer
+from batchloom.cli.trained import make_parser, open_run
 from batchloom.sources.schema import Schema
 
 DESCRIPTION = """\

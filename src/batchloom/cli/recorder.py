@@ -1,8 +1,11 @@
-"""The callback that fills a run folder while the model trains."""
+"""The callback that fills a run folder during training, chooses the best weights, and ends the run on SIGTERM."""
 
 import logging
 import math
-from collections.abc import Mapping
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict
 from time import perf_counter, process_time
@@ -10,17 +13,87 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from batchloom._checks import integer
-from batchloom.cli.console import say
-from batchloom.cli.monitor import Monitor, Score
+from batchloom.cli.console import is_first_rank, say
 from batchloom.cli.run_folder import RunFolder
-from batchloom.cli.stopping import Termination
+from batchloom.sources.options import choice
 
 log = logging.getLogger(__name__)
 
+Score = tuple[float, float]  # larger is better
+_STATUS = 128 + signal.SIGTERM
 _STATE = ("history", "best_score", "best_weights", "seconds", "cpu_seconds", "mid_epoch")
+
+
+class _Monitor:
+    """Says which of a run's weights are the best."""
+
+    def __init__(self, name: Any, mode: Any) -> None:
+        self.name = None if name is None else str(name)
+        if self.name is None and mode is not None:
+            raise ValueError("monitor_mode has no effect without monitor. Name a metric, as in monitor=val/loss.")
+        if self.name is not None and mode is None and "loss" not in self.name:
+            raise ValueError(f"Is a larger {name} better? Add monitor_mode=max if so, or else monitor_mode=min.")
+        self._sign = 1 if choice("monitor_mode", mode or "min", ("min", "max")) == "max" else -1
+
+    def is_blind(self, metrics: Mapping[str, float]) -> bool:
+        """Say whether `metrics` hold nothing to judge by, so that the latest weights count as the best."""
+        return self.name is None and not metrics.keys() & {"val/accuracy", "val/loss", "val_loss"}
+
+    def score(self, metrics: Mapping[str, float], step: int) -> Score:
+        if self.name is None:
+            loss = metrics.get("val/loss", metrics.get("val_loss"))
+            return metrics.get("val/accuracy", 0.0), step if loss is None else -loss
+        if self.name not in metrics:
+            raise ValueError(f"monitor is {self.name!r}, but the model logged {list(metrics)}. Name one of these.")
+        value = metrics[self.name]
+        return -math.inf if math.isnan(value) else self._sign * value, 0.0
+
+
+class _Termination:
+    """Takes SIGTERM over from Lightning, whose ranks each leave when they get it, and so crash the others."""
+
+    def __init__(self) -> None:
+        self._received = False
+
+    def listen(self) -> None:
+        """Call it within a fit. At the fit's end, Lightning puts the earlier handler back."""
+        signal.signal(signal.SIGTERM, self._receive)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self._received = True
+
+    def requested(self, trainer: Trainer) -> bool:
+        """Say whether any rank has got the signal. All ranks must ask together."""
+        return trainer.strategy.reduce_boolean_decision(self._received, all=False)
+
+    def stop(self, trainer: Trainer) -> None:
+        # If a rank that Lightning started fails, Lightning kills the first one, which has yet to name the checkpoint.
+        raise SIGTERMException(_STATUS if trainer.is_global_zero else 0)
+
+
+@contextmanager
+def saying_how_to_resume(folder: RunFolder, requeued: bool) -> Iterator[None]:
+    """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success.
+
+    A `requeued` command is one that resumes its own folder when it is run again.
+    """
+    try:
+        yield
+    except SystemExit as stop:
+        if not is_first_rank():
+            raise
+        advice = "It has no checkpoint to resume from."
+        if folder.last.exists():
+            how = "run" if requeued else f"add ckpt_path=last hydra.run.dir={folder.path} to"
+            advice = f"To resume from {folder.last}, {how} the same command."
+        print(f"The run was stopped before its end. {advice}", file=sys.stderr)
+        if isinstance(stop, SIGTERMException):
+            raise SystemExit(_STATUS) from None
+        raise
 
 
 class Recorder(Checkpoint):
@@ -32,9 +105,9 @@ class Recorder(Checkpoint):
 
     def __init__(self, folder: RunFolder, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         self._folder, self._config, self._facts = folder, config, facts
-        self._monitor = Monitor(config["monitor"], config["monitor_mode"])
+        self._monitor = _Monitor(config["monitor"], config["monitor_mode"])
         self._every = integer("checkpoint_every", config["checkpoint_every"])
-        self._begun, self._termination = False, Termination()
+        self._begun, self._termination = False, _Termination()
         self.history: list[dict[str, float]] = []
         self.best_score: Score | None = None
         self.best_weights: dict[str, Any] = {}

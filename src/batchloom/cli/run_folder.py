@@ -1,4 +1,7 @@
-"""The files of a run. None names another by its path, so the folder can be moved."""
+"""The files of a run. None names another by its path, so the folder can be moved.
+
+Each checkpoint holds its run's settings and preprocessing, and none can run code when it is loaded.
+"""
 
 import csv
 import io
@@ -11,9 +14,11 @@ from typing import Any
 
 import torch
 import yaml
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from batchloom._files import write_json, write_text
+from batchloom._files import replacing, write_json, write_text
 from batchloom.columns.compiled import gather_form
+from batchloom.sources.base import Source, hash_splits
 
 FORMAT = 1
 PACKAGES = ("batchloom", "torch", "lightning", "torchmetrics", "numpy", "hydra-core", "duckdb")
@@ -25,7 +30,7 @@ def environment() -> dict[str, Any]:
     return {"versions": versions, "threads": torch.get_num_threads()}
 
 
-def check_format(record: Any, path: Path) -> None:
+def _check_format(record: Any, path: Path) -> None:
     found = record.get("format") if isinstance(record, dict) else None
     if found != FORMAT:
         raise ValueError(
@@ -91,7 +96,7 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         record = self._read(self.record, json.loads)
-        check_format(record, self.record)
+        _check_format(record, self.record)
         return record
 
     def read_config(self) -> dict[str, Any]:
@@ -110,3 +115,64 @@ class RunFolder:
         if not isinstance(value, dict):
             raise ValueError(f"{file} is damaged: it should hold names and values.")
         return value
+
+
+def hash_training_rows(source: Source) -> str:
+    return hash_splits({"train": source.splits()["train"]})
+
+
+def find_checkpoint(path: Path) -> Path:
+    """Return `path` or, for a run folder, its best checkpoint, or else its last."""
+    if not path.is_dir():
+        return path
+    folder = RunFolder(path)
+    for checkpoint in (folder.best, folder.last):
+        if checkpoint.is_file():
+            return checkpoint
+    raise ValueError(f"{path} has no checkpoints/best.ckpt or last.ckpt. Give a folder that batchloom-train wrote.")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"There is no checkpoint at {path}. batchloom-train writes them to runs/NAME/checkpoints.")
+    with path.open("rb") as file:
+        try:
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # A damaged file fails in many ways, and torch's advice is to turn the safety off.
+            raise ValueError(
+                f"{path} is damaged, is not a checkpoint, or holds more than tensors and plain values."
+            ) from None
+    if not isinstance(checkpoint, dict) or "batchloom" not in checkpoint:
+        raise ValueError(f"{path} was not written by batchloom-train.")
+    _check_format(checkpoint["batchloom"], path)
+    return checkpoint
+
+
+class CheckpointFiles(TorchCheckpointIO):
+    """Adds `record` to each checkpoint. Lightning's own writer may copy across file systems, which is not atomic."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        super().__init__()
+        self.record = {"format": FORMAT, **record}
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoint = {**checkpoint, "batchloom": self.record}
+        if saved := checkpoint.get("hyper_parameters"):
+            # One object among them would make the file unreadable. The commands build the model from its settings.
+            checkpoint["hyper_parameters"] = {name: value for name, value in saved.items() if _loads_safely(value)}
+        with replacing(Path(path)) as draft, draft.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # When a write fails, torch fails again as it closes the archive, and so hides the cause.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
+
+
+def _loads_safely(value: Any) -> bool:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return not torch.serialization.get_unsafe_globals_in_checkpoint(buffer)

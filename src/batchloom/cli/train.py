@@ -12,15 +12,23 @@ from omegaconf import DictConfig
 from batchloom import SeedEachStep, SyntheticGraphs
 from batchloom._checks import integer
 from batchloom._files import write_metrics
-from batchloom.cli import models, restart
-from batchloom.cli.build import build_datamodule, build_source, build_trainer, with_absolute_paths
-from batchloom.cli.checkpoints import CheckpointFiles, hash_training_rows, read_checkpoint
+from batchloom.cli import restart
+from batchloom.cli.build import (
+    REFERENCE,
+    build_datamodule,
+    build_model,
+    build_source,
+    build_trainer,
+    find_model,
+    takes_schema,
+    with_absolute_paths,
+    without_reference_settings,
+)
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides
-from batchloom.cli.recorder import Recorder
+from batchloom.cli.recorder import Recorder, saying_how_to_resume
 from batchloom.cli.reference_checks import check_collate
-from batchloom.cli.run_folder import RunFolder
-from batchloom.cli.stopping import saying_how_to_resume
+from batchloom.cli.run_folder import CheckpointFiles, RunFolder, hash_training_rows, read_checkpoint
 from batchloom.columns.rows import count_rows
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
@@ -53,14 +61,14 @@ def _train(config: Config, folder: RunFolder) -> None:
     if not continues:
         folder.check_free(may_be_begun=start_or_resume)
 
-    factory = models.find_model(config["model"]["_target_"])
-    config["model"] = models.without_reference_settings(config["model"], factory)
+    factory = find_model(config["model"]["_target_"])
+    config["model"] = without_reference_settings(config["model"], factory)
     source, facts = _source(config, resume, continues)
-    schema = source.schema() if models.takes_schema(factory) else None
-    if schema and config["model"]["_target_"] == models.REFERENCE:
+    schema = source.schema() if takes_schema(factory) else None
+    if schema and config["model"]["_target_"] == REFERENCE:
         check_collate(config["data"], schema)
     datamodule = build_datamodule(config["data"], source)
-    model = models.build_model(config["model"], factory, source)
+    model = build_model(config["model"], factory, source)
     trainer = _trainer(config, folder, source, facts)
     if repeat:
         restart.say_what_changed(RunFolder(repeat), facts["data_hash"])

@@ -1,14 +1,17 @@
-"""One small network for any `Schema`. It sees real items only, so a row's result is the same in any batch."""
+"""One small network for any `Schema`, whether its batches came padded, flat, jagged, packed or as graphs.
+
+It sees real items only, so a row's result is the same in any batch.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from batchloom.collate.flat import FlatBatch
 from batchloom.sources.schema import UNSEEN, Input, Schema
-from batchloom.tasks.items import edge_pairs, items
 
 
 class Network(nn.Module):
@@ -47,7 +50,7 @@ class Network(nn.Module):
         if self.tagging:
             features = [feature.index_select(0, sequences[0].rows()) for feature in features]
         for sequence, embed, context in zip(sequences, self.embed_ragged, self.contexts, strict=True):
-            edges = edge_pairs(batch, self.schema, self.edges, sequence) if self.edges else None
+            edges = _edge_pairs(batch, self.schema, self.edges, sequence) if self.edges else None
             row = sequence.rows()
             encoded = context(embed(sequence.values), row, edges)
             features.append(self.dropout(encoded if self.tagging else _pool(encoded, row, sequence.lengths)))
@@ -104,3 +107,65 @@ def _pool(x: Tensor, row: Tensor, lengths: Tensor) -> Tensor:
     mean = zeros.index_add(0, row, x) / lengths.clamp(min=1)
     largest = zeros.scatter_reduce(0, row[:, None].expand_as(x), x, "amax", include_self=False)
     return torch.cat([mean, largest, lengths.log1p()], dim=1)
+
+
+class Items(NamedTuple):
+    """The real items (tokens, nodes or edges) of a ragged column, row after row."""
+
+    values: Tensor
+    lengths: Tensor
+
+    def rows(self) -> Tensor:
+        """Return the row of each item."""
+        return torch.repeat_interleave(self.lengths, output_size=len(self.values))
+
+
+def items(batch: Mapping[str, Any], schema: Schema, column: Input, field: str | None = None) -> Items:
+    """Return the items of `column`, or of another `field` that has its lengths and collate, such as tags.
+
+    >>> words = Input("words", "ids", ragged=True)
+    >>> values, lengths = items({"words": torch.tensor([[4, 0], [5, 6]])}, Schema("tagging", (words,)), words)
+    >>> values.tolist(), lengths.tolist()
+    ([4, 5, 6], [1, 2])
+    """
+    data = batch[field or column.name]
+    if isinstance(data, FlatBatch):
+        return Items(data.values, data.cu_seqlens.diff().long())
+    if data.is_nested:
+        return Items(data.values(), data.offsets().diff())
+    if _collate_added("ptr", batch, schema):
+        return Items(data, batch["ptr"].diff())
+    if _collate_added("segment_ids", batch, schema):
+        return _unpack(data, batch["segment_ids"], batch.get("target"))
+    real = _real(batch[column.name], column)
+    return Items(data[real], real.sum(1))
+
+
+def _edge_pairs(batch: Mapping[str, Any], schema: Schema, column: Input, nodes: Items) -> Tensor:
+    """Return (edges, 2) positions in `nodes.values`, without self-loops: padded edges look just like them."""
+    if _collate_added("ptr", batch, schema):
+        pairs = batch[column.name].T
+    else:
+        edges = items(batch, schema, column)
+        first_node = nodes.lengths.cumsum(0) - nodes.lengths
+        pairs = edges.values.long() + first_node[edges.rows(), None]
+    return pairs[pairs[:, 0] != pairs[:, 1]]
+
+
+def _collate_added(name: str, batch: Mapping[str, Any], schema: Schema) -> bool:
+    return name in batch and all(column.name != name for column in schema.inputs)
+
+
+def _real(padded: Tensor, column: Input) -> Tensor:
+    if column.kind == "edges":
+        return padded[..., 0] != padded[..., 1]
+    # Ids start at 1, and so does the first feature of numbers, so any pad value up to 0 stands out.
+    return (padded if padded.ndim == 2 else padded[..., 0]) > 0
+
+
+def _unpack(packs: Tensor, segment_ids: Tensor, target: Tensor | None) -> Items:
+    real = segment_ids > 0
+    row = segment_ids[real].long() - 1
+    # Empty rows leave no trace in a pack: only a target with one value per row can count them.
+    rows = len(target) if target is not None and target.ndim == 1 else 0
+    return Items(packs[real][row.argsort(stable=True)], row.bincount(minlength=rows))

@@ -15,8 +15,7 @@ from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection
 from batchloom._checks import integer, optional_integer
 from batchloom.sources.options import choice
 from batchloom.sources.schema import Schema
-from batchloom.tasks.items import items
-from batchloom.tasks.network import Network
+from batchloom.tasks.network import Network, items
 
 log = logging.getLogger(__name__)
 
