@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import gc
 import json
 import os
 import pickle
@@ -11,7 +13,7 @@ import pytest
 import torch
 from columns.plain import DTYPES, HOLDERS, assert_own_tensors, assert_same, numbers, ragged, sequences
 
-from batchloom import LengthBuckets, Ragged, TensorLoader, iter_batches, load_columns, save_columns
+from batchloom import LengthBuckets, Ragged, TensorLoader, concat_rows, iter_batches, load_columns, save_columns
 
 
 @pytest.fixture
@@ -173,6 +175,45 @@ def test_a_store_replaced_while_open_is_refused_in_another_process(store, replac
     with pytest.raises(ValueError, match="replaced or removed while it was open"):
         pickle.loads(pickle.dumps(opened))
     assert_same(list(iter_batches(opened, 2)), expected)
+
+
+@contextlib.contextmanager
+def at_most_files(count):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_an_open_store_holds_no_file_open(tmp_path):
+    dtypes = [torch.int64, torch.bfloat16] * 5
+    save_columns(tmp_path, data := [ragged(numbers(3, dtype=dtype), [1, 2]) for dtype in dtypes])
+    with at_most_files(512):
+        everything = concat_rows(load_columns(tmp_path) for _ in range(120))
+        assert_same_rows(pickle.loads(pickle.dumps(everything)), concat_rows([data] * 120))
+
+
+def test_the_limit_of_open_files_is_named_with_a_cure(store):
+    with at_most_files(0), pytest.raises(OSError, match=r"save_columns\(new, map\(load_columns, folders"):
+        load_columns(store)
+    save_columns(store.with_name("one"), map(load_columns, [store, store]))
+    assert_same_rows(load_columns(store.with_name("one")), concat_rows([load_columns(store)] * 2))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+def test_a_map_lasts_as_long_as_any_view_of_it(store):
+    def is_mapped():
+        with open("/proc/self/maps") as maps:
+            return str(store) in maps.read()
+
+    last = np.asarray(load_columns(store)["x"])[3:]
+    gc.collect()
+    assert is_mapped() and last.tolist() == numbers(4, 2)[3:].tolist()
+    del last
+    assert not is_mapped()
 
 
 def test_a_deep_copy_stays_mapped(store):

@@ -3,12 +3,15 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
-from columns.plain import assert_own_tensors, assert_same, numbers, sequences
+from columns.plain import HOLDERS, assert_own_tensors, assert_same, numbers, ragged, sequences
 from training import STRATEGIES
 
 import batchloom as bl
+from batchloom.columns.column import as_dense
+from batchloom.columns.rows import columns_to
 
 LENGTHS = [3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 2, 4]
 SAMPLES = [
@@ -106,6 +109,67 @@ def test_views_copy_no_values():
     dense += 10
     assert [column.tolist() for column in view] == [[[11, 12], [13, 14, 15]], [11, 12]]
     assert picked[0].tolist() == [13, 14, 15] and windows[1].tolist() == [11, 12, 13, 14, 15]
+
+
+def test_a_view_of_a_view_is_one_view():
+    rng, view, rows = np.random.default_rng(0), bl.concat_rows(thirds()), np.arange(12)
+    for step in range(1100):
+        order = rng.permutation(12)
+        if step < 1050:
+            view = {name: column[order] for name, column in view.items()} if step % 2 else bl.take_rows(view, order)
+        else:
+            view = bl.concat_rows([bl.take_rows(view, order[:5]), bl.take_rows(view, order[5:])])
+        rows = rows[order]
+    assert len(view["x"].parts) == 3
+    assert_same(epoch(pickle.loads(pickle.dumps(view))), epoch(bl.take_rows(DATA, rows)))
+
+
+def test_rows_may_be_appended_again_and_again():
+    grown = piece = bl.Ragged.from_sequences([[1, 2]])
+    for _ in range(1100):
+        grown = bl.concat_rows([grown, piece])
+    assert pickle.loads(pickle.dumps(grown)).tolist() == [[1, 2]] * 1101
+
+
+@pytest.mark.parametrize(
+    ("column", "listed"),
+    [
+        (bl.as_columns([[1, 2], [3, 4]]), True),
+        (bl.as_columns(pa.array([[1, 2], [3, 4]])), True),
+        (bl.as_columns(pa.chunked_array([[[1, 2]], [[3, 4]]])), True),
+        (bl.Ragged.from_sequences([[1, 2], [3, 4]]), False),
+        (bl.Windows(bl.as_columns([[1, 2, 3]]), 2), False),
+    ],
+)
+def test_a_column_remembers_that_it_came_as_lists(column, listed, tmp_path):
+    bl.save_columns(tmp_path / "same", column)
+    views = [column[:1], column[[0, 1, 0]], bl.concat_rows([column, column]), bl.load_columns(tmp_path / "same")]
+    for view in (column, *views):
+        again, moved = pickle.loads(pickle.dumps(view)), columns_to(view, torch.device("meta"))
+        assert (view.listed, again.listed, moved.listed) == (listed,) * 3
+    mixed = [column, bl.Ragged.from_sequences([[5]]), column]
+    bl.save_columns(tmp_path / "mixed", iter(mixed))
+    assert not bl.concat_rows(mixed).listed and not bl.load_columns(tmp_path / "mixed").listed
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_rows_of_one_length_become_dense(hold, gather_form):
+    even, odd = ragged(hold(numbers(12, 2)), [3] * 4), ragged(hold(numbers(12, 2)), [1, 3, 3, 0, 2, 3, 0])
+    short = ragged(hold(numbers(1, 2)), [1])
+    for column in (even, even[[3, 1]], odd[[5, 1]], odd[[3, 6]], bl.concat_rows([even, short, odd])[[0, 6, 10, 3]]):
+        dense = as_dense(column)
+        assert not dense.ragged and dense.tolist() == column.tolist()
+        assert_same(epoch(dense), epoch(column))
+        assert_same(epoch(pickle.loads(pickle.dumps(dense))), epoch(column))
+    with pytest.raises(ValueError, match="of 0 and of 3"):
+        as_dense(odd)
+
+
+def test_dense_rows_share_the_values():
+    values = torch.arange(7)
+    on_grid, off_grid = as_dense(ragged(values, [2, 2, 3])[[1]]), as_dense(ragged(values, [3, 2, 2])[[2]])
+    values += 10
+    assert (on_grid.tolist(), off_grid.tolist()) == ([[12, 13]], [[15, 16]])
 
 
 def test_a_part_whose_rows_are_equally_long_joins_a_ragged_one():

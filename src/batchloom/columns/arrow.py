@@ -11,7 +11,7 @@ from pyarrow import types
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import microseconds
-from batchloom.columns.column import NO_TEXT, Chunks
+from batchloom.columns.column import NO_TEXT, Chunks, as_listed
 from batchloom.columns.ragged import Ragged
 
 # Gets the places, along an array's first axis, of nulls that have no stand-in. It raises if a row in use has one.
@@ -147,7 +147,7 @@ def _ragged(values: pa.ChunkedArray, offsets: np.ndarray, path: tree.Path, shape
     if types.is_null(values.type) and not len(values):  # every list is empty
         values = values.cast(pa.int64())
     parts = _arrays(values, path, nulls, shape)
-    return Ragged(parts[0], offsets) if len(parts) == 1 else Chunks("ragged", parts, offsets)
+    return as_listed(Ragged(parts[0], offsets) if len(parts) == 1 else Chunks("ragged", parts, offsets))
 
 
 def _arrays(array: pa.ChunkedArray, path: tree.Path, nulls: RefuseNulls, shape: Shape = ()) -> list[np.ndarray]:

@@ -21,10 +21,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partialmethod
 from itertools import pairwise
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -33,6 +34,7 @@ from batchloom.columns.arrays import Array, check_array, device_of, dtype_of, ow
 from batchloom.columns.copier import Copier, spans_of
 
 Kind = Literal["dense", "ragged", "text"]
+C = TypeVar("C", bound="Column")
 
 NO_TEXT = b"\xff"  # stands for None among strings: no UTF-8 text holds this byte
 
@@ -41,6 +43,7 @@ class Column(ABC):
     """Rows whose values lie in `parts`. The module's docstring has the contract."""
 
     kind: Kind
+    listed = False  # whether it is ragged only because its rows came as lists, and not because a user chose so
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -74,6 +77,10 @@ class Column(ABC):
     @property
     def device(self) -> torch.device:
         return device_of(self.parts[0])
+
+    def sources(self) -> Sequence["Column"]:
+        """Return columns that have the same parts between them, and that are no views of views."""
+        return [Dense(part) for part in self.parts]
 
     def part_bounds(self) -> np.ndarray:
         """Return the position at which each part starts, and where the last one ends."""
@@ -207,11 +214,32 @@ class Spans(Column):
         return self._starts[rows], self._lengths[rows]
 
 
+class Chunks(Column):
+    """Rows that follow each other through `parts`. Unless they are dense, row `i` starts at `offsets[i]`."""
+
+    def __init__(self, kind: Kind, parts: Sequence[Array], offsets: np.ndarray | None = None) -> None:
+        self.kind, self._parts, self._offsets = kind, parts, offsets
+        self._bounds = super().part_bounds()
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1]) if self._offsets is None else len(self._offsets) - 1
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return self._parts
+
+    def part_bounds(self) -> np.ndarray:
+        return self._bounds
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (rows, ones(len(rows))) if self._offsets is None else spans_of(self._offsets, rows)
+
+
 class View(Column):
     """A column over the values of another. It has the same rows, unless a subclass says otherwise."""
 
     def __init__(self, column: Column) -> None:
-        self.kind, self.viewed = column.kind, column
+        self.kind, self.listed, self.viewed = column.kind, column.listed, column
 
     def __len__(self) -> int:
         return len(self.viewed)
@@ -219,6 +247,9 @@ class View(Column):
     @property
     def parts(self) -> Sequence[Array]:
         return self.viewed.parts
+
+    def sources(self) -> Sequence[Column]:
+        return self.viewed.sources()
 
     def part_bounds(self) -> np.ndarray:
         return self.viewed.part_bounds()
@@ -228,17 +259,54 @@ class View(Column):
 
 
 class Picked(View):
-    """The rows of another column that `rows` numbers."""
+    """The rows of another column that `rows` numbers. A choice from a choice is one choice.
 
-    def __init__(self, column: Column, rows: np.ndarray) -> None:
+    Columns that are picked together, with the same `rows`, share their new numbers through the dict `composed`.
+    """
+
+    def __init__(self, column: Column, rows: np.ndarray, composed: dict[int, np.ndarray] | None = None) -> None:
+        if isinstance(column, Picked):
+            composed, earlier = {} if composed is None else composed, column._rows
+            if id(earlier) not in composed:
+                composed[id(earlier)] = earlier.take(rows)
+            column, rows = column.viewed, composed[id(earlier)]
         super().__init__(column)
-        self._rows = rows
+        self._rows: np.ndarray = rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.viewed.locate(self._rows.take(rows))
+
+
+class Rebuilt(View):
+    """The same rows as `column`. It pickles as the call `build(*arguments)`, so that files are mapped again."""
+
+    def __init__(self, column: Column, build: Callable[..., Column], *arguments: Any) -> None:
+        super().__init__(column)
+        self._recipe = build, arguments
+
+    def sources(self) -> Sequence[Column]:
+        return (self,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def rows_over(kind: Kind, parts: Sequence[Array], starts: np.ndarray, lengths: np.ndarray) -> Column:
+    """Return what `Spans` would. If the rows are all the positions in order, it takes less room."""
+    offsets = offsets_of(lengths)
+    if offsets[-1] == sum(map(len, parts)) and np.array_equal(starts, offsets[:-1]):
+        return Chunks(kind, parts, None if kind == "dense" else offsets)
+    return Spans(kind, parts, starts, ones(len(starts)) if kind == "dense" else lengths)
+
+
+def as_listed(column: C, listed: bool = True) -> C:
+    """Say of a new ragged column whether it is `listed`, and return it."""
+    if listed:
+        column.listed = True
+    return column
 
 
 def row_numbers(rows: Any, count: int) -> np.ndarray:
@@ -297,36 +365,37 @@ def as_sequences(column: Column) -> Column:
     return Spans("ragged", parts, starts, np.broadcast_to(np.int64(length), len(column)))
 
 
-class Chunks(Column):
-    """Rows that follow each other through `parts`. Unless they are dense, row `i` starts at `offsets[i]`."""
+def as_dense(column: Column) -> Column:
+    """Undo `as_sequences`: return ragged rows of one length as dense ones, over the same values.
 
-    def __init__(self, kind: Kind, parts: Sequence[Array], offsets: np.ndarray | None = None) -> None:
-        self.kind, self._parts, self._offsets = kind, parts, offsets
-        self._bounds = super().part_bounds()
+    >>> as_dense(as_sequences(as_column(torch.zeros(2, 3, 4)))).features
+    (3, 4)
+    """
+    if not column.ragged:
+        return column
+    starts, lengths = column.locate(np.arange(len(column)))
+    if (lengths != (length := int(lengths.max(initial=0)))).any():
+        raise ValueError(f"{column!r} has rows of {lengths.min()} and of {length} positions, so it cannot be dense.")
+    if not length:
+        parts, starts = [column.parts[0][:0].reshape(1, 0, *column.features)], np.zeros(len(column), np.int64)
+    else:
+        bounds = column.part_bounds()
+        numbers = bounds[1:-1].searchsorted(starts, "right")
+        within = starts - bounds[numbers]
+        step = 1 if (within % length).any() else length
+        parts = [_runs(part, length, step) for part in column.parts]
+        starts = offsets_of([len(part) for part in parts])[numbers] + within // step
+    return Rebuilt(rows_over("dense", parts, starts, ones(len(starts))), as_dense, column)
 
-    def __len__(self) -> int:
-        return int(self._bounds[-1]) if self._offsets is None else len(self._offsets) - 1
 
-    @property
-    def parts(self) -> Sequence[Array]:
-        return self._parts
-
-    def part_bounds(self) -> np.ndarray:
-        return self._bounds
-
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (rows, ones(len(rows))) if self._offsets is None else spans_of(self._offsets, rows)
-
-
-class Rebuilt(View):
-    """The same rows as `column`. It pickles as the call `build(*arguments)`, so that files are mapped again."""
-
-    def __init__(self, column: Column, build: Callable[..., Column], *arguments: Any) -> None:
-        super().__init__(column)
-        self._recipe = build, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe
+def _runs(values: Array, length: int, step: int) -> Array:
+    """Return a view of the runs of `length` positions that start at every position, or else end to end."""
+    if step == length or len(values) < length:
+        count = len(values) // length
+        return values[: count * length].reshape(count, length, *values.shape[1:])
+    if isinstance(values, Tensor):
+        return values.unfold(0, length, 1).movedim(-1, 1)
+    return np.moveaxis(sliding_window_view(values, length, 0), -1, 1)
 
 
 def is_text(values: Iterable[Any]) -> bool:

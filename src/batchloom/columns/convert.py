@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
-from batchloom.columns.column import as_column, is_text, text_column
+from batchloom.columns.column import as_column, as_listed, is_text, text_column
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Data, common_length, usable
 from batchloom.columns.samples import concatenate_column, stack
@@ -123,7 +123,7 @@ def _from_rows(rows: Sequence[Any], where: str, any_varies: bool) -> Any:
             )
         rows = [float("nan") if value is None else value for value in rows]
     if _lengths_vary(rows) or (isinstance(rows[0], list) and not any_varies):
-        return _ragged(rows, where)
+        return as_listed(_ragged(rows, where))
     return stack(rows, where)
 
 

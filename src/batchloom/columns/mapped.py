@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,38 @@ _PROBE_ROWS = 16
 if sys.platform == "linux":
     import resource
 
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+if sys.platform != "win32":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class _Map:
+    """A `.npy` file in memory, for `np.asarray`. Edits of one that is `private` stay in this process.
+
+    Python's own map keeps its file open, and many systems let a process open only 1,024. This one does not.
+    """
+
+    def __init__(self, path: str, private: bool = False) -> None:
+        self.path, self.stamp = path, _stamp(path)
+        array = np.load(path, mmap_mode="c" if private else "r", allow_pickle=False)
+        self.address = array.ctypes.data
+        if sys.platform == "win32":  # which has no such limit
+            self._array = array
+        else:
+            self.address = self._map(array.offset + array.nbytes, private) + array.offset
+        self.__array_interface__ = array.__array_interface__ | {"data": (self.address, not private)}
+
+    def _map(self, size: int, private: bool) -> int:
+        access = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE) if private else (mmap.PROT_READ, mmap.MAP_SHARED)
+        with open(self.path, "rb") as file:
+            start: int = _libc.mmap(None, size, *access, file.fileno(), 0)
+        if start == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self.path)
+        weakref.finalize(self, _libc.munmap, start, size).atexit = False  # a thread may still be reading then
+        return start
 
 
 class MappedArray(np.ndarray):
@@ -26,22 +57,28 @@ class MappedArray(np.ndarray):
     def _whole(self) -> Any:
         """Return the map of the file, or None for a result computed from it, which holds its own values."""
         whole: Any = self
-        while whole is not None and not isinstance(whole, np.memmap):
+        while whole is not None and not isinstance(whole, _Map):
             whole = getattr(whole, "base", None)
         return whole if self.size else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if (whole := self._whole()) is None:
             return np.asarray(self).__reduce_ex__(protocol)
-        offset = self.ctypes.data - whole.ctypes.data
-        return _map_again, (str(whole.filename), whole.stamp, self.shape, self.dtype, offset, self.strides)
+        offset = self.ctypes.data - whole.address
+        return _map_again, (whole.path, whole.stamp, self.shape, self.dtype, offset, self.strides)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.copy() if self._whole() is None else self  # nobody can edit it
 
 
 def map_file(path: str | os.PathLike[str]) -> MappedArray:
-    return _map(os.path.abspath(path)).view(MappedArray)
+    # Read-only, because the kernel refuses a copy-on-write map that is larger than memory.
+    return np.asarray(_Map(os.path.abspath(path))).view(MappedArray)
+
+
+def map_to_edit(path: str | os.PathLike[str]) -> np.ndarray:
+    """Return a writable array, whose edits never reach the file."""
+    return np.asarray(_Map(os.path.abspath(path), private=True))
 
 
 def _stamp(path: str) -> tuple[int, ...]:
@@ -49,23 +86,16 @@ def _stamp(path: str) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _map(path: str) -> Any:
-    # Read-only, because the kernel refuses a copy-on-write map that is larger than memory.
-    whole = np.load(path, mmap_mode="r", allow_pickle=False)
-    whole.stamp = _stamp(path)
-    return whole
-
-
 def _map_again(
     path: str, stamp: tuple[int, ...], shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
 ) -> MappedArray:
-    whole = _map(path) if os.path.isfile(path) and _stamp(path) == stamp else None
+    whole = _Map(path) if os.path.isfile(path) and _stamp(path) == stamp else None
     if whole is None or whole.stamp != stamp:
         raise ValueError(
             f"The column store {os.path.dirname(path)} was replaced or removed while it was open, so another process "
             "cannot read the same rows. Open it again with load_columns, and write new data to a new folder."
         )
-    return MappedArray(shape, dtype, whole, offset, strides)
+    return MappedArray(shape, dtype, np.asarray(whole), offset, strides)
 
 
 class Readahead:
@@ -110,7 +140,7 @@ class Readahead:
         apart = np.flatnonzero(first_pages[1:] > stops[:-1])
         runs = zip(first_pages[np.append(0, apart + 1)].tolist(), stops[np.append(apart, -1)].tolist(), strict=True)
         for address, stop in runs:
-            _madvise(address, stop - address, mmap.MADV_WILLNEED)
+            _libc.madvise(address, stop - address, mmap.MADV_WILLNEED)
 
 
 def _blocks_read() -> int:

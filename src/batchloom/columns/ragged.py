@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of
 from batchloom.columns.arrays import Array, check_array, on_device, own_tensor
-from batchloom.columns.column import Column
+from batchloom.columns.column import Column, as_listed
 from batchloom.columns.copier import spans_of
 from batchloom.columns.samples import concatenate_column
 
@@ -70,18 +70,14 @@ class Ragged(Column):
         if step != 1:
             raise ValueError(f"A Ragged is sliced with a step of 1, but got {step}. Use take_rows for another.")
         offsets = self.offsets[start : max(start, stop) + 1]
-        return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
+        return as_listed(Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0]), self.listed)
 
     def to(self, device: torch.device | str) -> "Ragged":
         """Return the same rows with their values on `device`."""
-        return Ragged(on_device(self.values, torch.device(device)), self.offsets)
+        return as_listed(Ragged(on_device(self.values, torch.device(device)), self.offsets), self.listed)
 
     def __repr__(self) -> str:
         return f"Ragged({len(self)} rows, values of shape {list(self.values.shape)} and {self.values.dtype})"
-
-
-def values_of(column: Any) -> Any:
-    return column.values if isinstance(column, Ragged) else column
 
 
 def _checked(offsets: Any, total: int) -> np.ndarray:

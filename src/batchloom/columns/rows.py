@@ -11,7 +11,7 @@ from torch import Tensor
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
 from batchloom.columns.arrays import Array, blocks, microseconds, own_tensor, refuse_missing_times
-from batchloom.columns.column import Column, Spans, as_column, is_text, text_column
+from batchloom.columns.column import Column, Spans, as_column, as_listed, is_text, text_column
 from batchloom.columns.gather import row_blocks
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.tables import from_foreign, is_foreign, warn_of_other_order
@@ -119,9 +119,10 @@ def _column_to(leaf: Any, device: torch.device) -> Any:
     starts, lengths = column.locate(np.arange(len(column)))
     used, held = int(lengths.sum()), int(column.part_bounds()[-1])
     if used > held:  # rows overlap, as windows do
-        return Spans(column.kind, [_joined_on(device, column, column.parts, held)], starts, lengths)
+        parts = [_joined_on(device, column, column.parts, held)]
+        return as_listed(Spans(column.kind, parts, starts, lengths), column.listed)
     values = _joined_on(device, column, (block for block, _ in row_blocks(column)), used)
-    return Ragged(values, offsets_of(lengths)) if column.ragged else values
+    return as_listed(Ragged(values, offsets_of(lengths)), column.listed) if column.ragged else values
 
 
 def _joined_on(device: torch.device, column: Column, arrays: Iterable[Array], count: int) -> Tensor:

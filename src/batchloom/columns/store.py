@@ -1,13 +1,14 @@
 """The column store: a folder of `.npy` files and a manifest, written in pieces and opened memory-mapped."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,9 +18,9 @@ from torch import Tensor
 
 from batchloom.columns import tree
 from batchloom.columns.arrays import NUMPY_DTYPES, Array, blocks
-from batchloom.columns.column import Chunks, Column, as_column
+from batchloom.columns.column import Chunks, Column, as_column, as_listed
 from batchloom.columns.gather import row_blocks
-from batchloom.columns.mapped import map_file
+from batchloom.columns.mapped import map_file, map_to_edit
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Data, columns_of, common_length, count_rows, usable
 
@@ -63,6 +64,13 @@ def load_columns(folder: str | os.PathLike[str]) -> Any:
             raise ValueError(f"it should have {manifest['rows']} rows, but has {count_rows(data)}")
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, RecursionError) as error:
         raise ValueError(f"The column store {folder} cannot be opened: {error}.") from error
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENOMEM):
+            raise
+        raise OSError(
+            f"The column store {folder} cannot be opened, as this process has too many files open or mapped: {error}. "
+            "Raise the limit with ulimit, or make one store of many: save_columns(new, map(load_columns, folders))."
+        ) from error
     return data
 
 
@@ -93,13 +101,14 @@ def _stored_dtype(dtype: torch.dtype) -> np.dtype:
     return NUMPY_DTYPES[dtype] if dtype in NUMPY_DTYPES else np.dtype(f"int{8 * dtype.itemsize}")
 
 
-def _describe(piece: Any) -> Any:
+def _describe(piece: Any, listed: Container[tree.Path] = ()) -> Any:
     numbers = {path: number for number, path in enumerate(tree.leaves(piece))}
 
     def column(leaf: Any, path: tree.Path) -> dict[str, Any]:
         found = as_column(leaf)
         dtype = _TEXT if found.kind == "text" else str(found.dtype).removeprefix("torch.")
-        return {"kind": found.kind, "file": numbers[path], "dtype": dtype, "shape": list(found.features)}
+        node = {"kind": found.kind, "file": numbers[path], "dtype": dtype, "shape": list(found.features)}
+        return node | {"listed": True} if path in listed else node
 
     def container(node: Any, children: dict[Any, Any]) -> dict[str, Any]:
         if isinstance(node, tuple | list) and not hasattr(node, "_fields"):
@@ -113,6 +122,7 @@ def _describe(piece: Any) -> Any:
 
 def _write(folder: Path, pieces: Iterator[Any]) -> None:
     files: dict[str, _GrowingFile] = {}
+    listed: dict[tree.Path, bool] = {}
     columns, rows = None, 0
     with contextlib.ExitStack() as stack:
 
@@ -141,12 +151,14 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
                     f"Piece {number} has the columns {_describe(piece)}, but the first has {columns}. "
                     "Give every piece the same fields in the same order, with the same dtypes and feature axes."
                 )
-            for file, column in enumerate(columns_of(piece).values()):
+            for file, (path, column) in enumerate(columns_of(piece).items()):
                 append(file, column)
+                listed[path] = listed.get(path, True) and column.listed
+            described = _describe(piece, set(filter(listed.get, listed)))
         if columns is None:
             raise ValueError("There are no pieces with rows to save. Give at least one row.")
         manifest = stack.enter_context((folder / MANIFEST).open("wb"))
-        manifest.write(json.dumps({"version": VERSION, "rows": rows, "columns": columns}).encode())
+        manifest.write(json.dumps({"version": VERSION, "rows": rows, "columns": described}).encode())
         for growing in files.values():
             growing.write_header()
         for written in (manifest, *(growing.file for growing in files.values())):
@@ -164,11 +176,13 @@ def _open(folder: Path, node: Mapping[str, Any], path: tree.Path) -> Any:
     if values.dtype != _stored_dtype(dtype) or list(values.shape[1:]) != node["shape"]:
         raise ValueError(f"{file.name} does not have the dtype and shape that the manifest gives")
     if dtype not in NUMPY_DTYPES:  # only a tensor has this dtype, and a tensor needs writable memory
-        values = torch.from_numpy(np.load(file, mmap_mode="c")).view(dtype)
+        values = torch.from_numpy(map_to_edit(file)).view(dtype)
     if node["kind"] == "dense":
         return values
     rows = Ragged(values, map_file(file.with_suffix(".offsets.npy")))
-    return Chunks("text", [values], rows.offsets.numpy()) if node["kind"] == "text" else rows
+    if node["kind"] == "text":
+        return Chunks("text", [values], rows.offsets.numpy())
+    return as_listed(rows, node.get("listed", False))
 
 
 @contextlib.contextmanager

@@ -91,17 +91,14 @@ def _from_series(series: Any, path: tree.Path) -> Any:
 
 def _shown(dataset: Any) -> list[str]:
     """Return the columns that a sample of the dataset has."""
-    shown = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
-    return [name for name in dataset.column_names if name in shown]
+    names, form = dataset.column_names, dataset.format
+    shown = set(names if form["output_all_columns"] else form["columns"])
+    return [name for name in names if name in shown]
 
 
 def _reads_its_own_way(dataset: Any) -> bool:
     overridden = type(dataset).__getitem__ is not sys.modules["datasets"].Dataset.__getitem__
     return overridden or dataset.format["type"] == "custom"
-
-
-def _decodes(dataset: Any, name: str) -> bool:
-    return sys.modules["datasets.features.features"].require_decoding(dataset.features[name])
 
 
 def _rows_in_use(dataset: Any) -> np.ndarray | None:
@@ -116,11 +113,11 @@ def _from_dataset(dataset: Any, path: tree.Path, names: Sequence[str] | None) ->
             f"{tree.name(path)} has a transform, which runs on each row as it is read. Use DatasetDataModule or "
             "DatasetLoader, or apply it once with map()."
         )
-    rows, columns = _rows_in_use(dataset), {}
+    rows, features, columns = _rows_in_use(dataset), dataset.features, {}  # each read of `features` copies them all
     for name in chosen(_shown(dataset) if names is None else dataset.column_names, names):
-        if _decodes(dataset, name):
+        if sys.modules["datasets.features.features"].require_decoding(features[name]):
             raise TypeError(
-                f"{tree.name((*path, name))} is {dataset.features[name]!r:.60}, which is decoded as each row is read. "
+                f"{tree.name((*path, name))} is {features[name]!r:.60}, which is decoded as each row is read. "
                 "Use DatasetDataModule or DatasetLoader, or leave the column out with as_columns(data, names=[...])."
             )
         stored = _stored(dataset, name, path, rows)

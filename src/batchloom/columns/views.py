@@ -9,7 +9,17 @@ from torch import Tensor
 
 from batchloom._spans import offsets_of
 from batchloom.columns import tree
-from batchloom.columns.column import Chunks, Column, Picked, Rebuilt, Spans, as_column, as_sequences, ones, row_numbers
+from batchloom.columns.column import (
+    Column,
+    Kind,
+    Picked,
+    View,
+    as_column,
+    as_listed,
+    as_sequences,
+    row_numbers,
+    rows_over,
+)
 from batchloom.columns.rows import Data, common_length, usable
 from batchloom.columns.tables import warn_of_other_order
 
@@ -29,7 +39,8 @@ def take_rows(data: Data, rows: Tensor | ArrayLike | slice) -> Any:
     numbers = row_numbers(rows, common_length(columns))
     if getattr(getattr(rows, "dtype", None), "kind", None) == "b":  # pandas matches only a mask by label
         warn_of_other_order(data, rows=rows)
-    return tree.fold(columns, lambda leaf, path: Picked(as_column(leaf), numbers))
+    composed: dict[int, np.ndarray] = {}
+    return tree.fold(columns, lambda leaf, path: Picked(as_column(leaf), numbers, composed))
 
 
 def concat_rows(parts: Iterable[Data]) -> Any:
@@ -50,7 +61,8 @@ def concat_rows(parts: Iterable[Data]) -> Any:
 
     def join(leaves: Sequence[Any], path: tree.Path) -> Column:
         columns = [as_column(leaf, tree.name(path)) for leaf in leaves]
-        if any(column.ragged for column in columns):  # one part's rows may happen to be equally long
+        listed = {column.listed for column in columns if column.ragged}
+        if listed:  # one part's rows may happen to be equally long
             columns = list(map(as_sequences, columns))
         forms = [f"{column.form} on {column.device}" for column in columns]
         for number, form in zip(filled, forms, strict=True):
@@ -59,23 +71,41 @@ def concat_rows(parts: Iterable[Data]) -> Any:
                     f"{tree.name(path)} is {forms[0]} in part {min(filled)}, but {form} in part {number}. "
                     "Convert one of them."
                 )
-        return _joined(columns)
+        return as_listed(_joined(columns), listed == {True})
 
     return tree.fold_many(list(filled.values()), join)
 
 
 def _joined(columns: Sequence[Column]) -> Column:
-    kind, parts = columns[0].kind, [part for column in columns for part in column.parts]
+    """Locate all rows among the columns' sources, of which each counts once, however many columns view it."""
     rows = offsets_of([len(column) for column in columns])
-    starts, lengths, base = np.empty(rows[-1], np.int64), np.empty(rows[-1], np.int64), 0
+    starts, lengths = np.empty(rows[-1], np.int64), np.empty(rows[-1], np.int64)
+    sources: list[Column] = []
+    bases: dict[tuple[int, ...], int] = {}
+    total = 0
     for column, first, stop in zip(columns, rows[:-1], rows[1:], strict=True):
-        starts[first:stop], lengths[first:stop] = column.locate(np.arange(len(column)))
-        starts[first:stop] += base
-        base += column.part_bounds()[-1]
-    offsets = offsets_of(lengths)
-    joined: Column
-    if offsets[-1] == base and np.array_equal(starts, offsets[:-1]):  # all rows in order, which takes less room
-        joined = Chunks(kind, parts, None if kind == "dense" else offsets)
-    else:
-        joined = Spans(kind, parts, starts, ones(len(starts)) if kind == "dense" else lengths)
-    return Rebuilt(joined, _joined, columns)
+        bounds, shifts = [0], []
+        for source in column.sources():
+            key, size = tuple(map(id, source.parts)), sum(map(len, source.parts))
+            if key not in bases:
+                sources.append(source)
+                bases[key], total = total, total + size
+            shifts.append(bases[key] - bounds[-1])
+            bounds.append(bounds[-1] + size)
+        own, lengths[first:stop] = column.locate(np.arange(len(column)))
+        starts[first:stop] = own + np.take(shifts, np.searchsorted(bounds[1:-1], own, "right"))
+    return _Joined(columns[0].kind, sources, starts, lengths)
+
+
+class _Joined(View):
+    """Rows in the parts of `sources`. It pickles these, so that files are mapped again."""
+
+    def __init__(self, kind: Kind, sources: Sequence[Column], starts: np.ndarray, lengths: np.ndarray) -> None:
+        super().__init__(rows_over(kind, [part for source in sources for part in source.parts], starts, lengths))
+        self._sources = sources
+
+    def sources(self) -> Sequence[Column]:
+        return self._sources
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Joined, (self.kind, self._sources, *self.locate(np.arange(len(self)))), {"listed": self.listed}

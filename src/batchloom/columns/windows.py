@@ -40,6 +40,7 @@ class Windows(View):
             raise TypeError("Windows' values are strings. Give numbers, such as their token ids.")
         # The steps of a view or of Arrow's chunks do not lie side by side, so such a series is copied once.
         super().__init__(column if column.ragged else Ragged(column.dense_array(), [0, len(column)]))
+        self.listed = False
         self._origins, lengths = self.viewed.locate(np.arange(len(self.viewed)))
         counts = np.maximum(0, (lengths - self.size) // self.stride + 1)
         if not counts.any():
