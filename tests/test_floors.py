@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +27,8 @@ def imports(path):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            yield node.module.split(".")
+            for alias in node.names:  # it may be a module
+                yield [*node.module.split("."), alias.name]
 
 
 def test_imports_point_down_the_floors():
@@ -37,11 +40,30 @@ def test_imports_point_down_the_floors():
             for top, *rest in imports(path):
                 if top != "batchloom":
                     assert top in libraries, f"{path} imports {top}"
-                elif not rest:
+                elif not rest or rest[0] in batchloom.__all__:
                     assert floor == "cli", f"{path} imports the whole package"
                 elif floor != "cli":
-                    assert rest[0] in floors or rest[0].startswith("_"), f"{path} imports {rest[0]}"
+                    assert rest[0] in floors or rest[0].startswith("_") or rest[0] == "hosts", (
+                        f"{path} imports {rest[0]}"
+                    )
                     assert (floor, rest[0]) != ("sampling", "columns"), f"{path} sees columns"
+
+
+def test_no_import_runs_in_a_circle():
+    """This counts imports within functions and for types too. The package's own file only hands out names."""
+    modules = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
+    needs = {
+        module: {tuple(name[:depth]) for name in imports(path) for depth in (-1, None)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert sum(map(len, needs.values())) > len(needs)
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_only_hosts_looks_at_the_stack():
+    assert [path.name for path in PACKAGE.rglob("*.py") if re.search("currentframe|_getframe", path.read_text())] == [
+        "hosts.py"
+    ]
 
 
 def is_private(name):

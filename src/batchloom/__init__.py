@@ -27,7 +27,7 @@ from batchloom.sampling.keys import balanced_weights
 from batchloom.sampling.packing import Packing
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
-from batchloom.sampling.report import PlanReport
+from batchloom.sampling.planner import PlanReport
 from batchloom.sampling.samplers import BatchSampler, BucketSampler
 from batchloom.sampling.strategies import KeyBuckets, LengthBuckets, StandardBatches, TokenBudget
 from batchloom.sampling.strategy import Strategy
@@ -37,8 +37,7 @@ if TYPE_CHECKING:
     from batchloom.datamodules.family import DatasetDataModule, SourceDataModule, TensorDataModule
     from batchloom.datamodules.seeding import SeedEachStep
     from batchloom.datamodules.splits import Splits
-    from batchloom.sampling.compare import Comparison, compare_strategies
-    from batchloom.sampling.picture import draw_comparison
+    from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
     from batchloom.sources.arrays import ArraySource
     from batchloom.sources.base import Source
     from batchloom.sources.graphs import SyntheticGraphs
@@ -68,7 +67,7 @@ _LAZY = {
     "TableSource": "sources.table.source",
     "TensorDataModule": "datamodules.family",
     "compare_strategies": "sampling.compare",
-    "draw_comparison": "sampling.picture",
+    "draw_comparison": "sampling.compare",
     "load_run": "cli.trained",
 }
 

@@ -1,9 +1,15 @@
-"""Checks of options, for every floor. A command line gives `no` as a string and `1e3` as a float."""
+"""Checks of options, and warnings, for every floor. A command line gives `no` as a string and `1e3` as a float."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+
+_SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
 class OptionError(ValueError):
@@ -31,3 +37,22 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")
     return bool(value)
+
+
+def warn(message: str, topic: str | None = None) -> None:
+    """Warn, unless `once_each` has heard of this topic. By default the message is its own topic."""
+    said = _SAID.get()
+    if said is None or (topic or message) not in said:
+        warnings.warn(message, stacklevel=3)
+    if said is not None:
+        said.add(topic or message)
+
+
+@contextmanager
+def once_each(said: set[str]) -> Iterator[None]:
+    """Let `warn` note its topics in `said`. A DataModule builds several loaders, and builds them again."""
+    token = _SAID.set(said)
+    try:
+        yield
+    finally:
+        _SAID.reset(token)

@@ -1,6 +1,6 @@
 """A budget holds for the batches that the collate really makes, or the loader says why not."""
 
-import warnings
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ import torch
 from columns.plain import numbers, ragged
 
 import batchloom as bl
+
+pytestmark = pytest.mark.filterwarnings("error:A batch holds")
 
 RNG = np.random.default_rng(0)
 SOURCE, TARGET = RNG.integers(1, 40, 400), RNG.integers(1, 170, 400)
@@ -20,24 +22,22 @@ def columns(**lengths):
 @pytest.fixture(params=["columns", "samples"])
 def load(request):
     def make(data, sampler, **options):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error" if options.pop("quiet", True) else "always", "The budget")
-            if request.param == "columns":
-                return bl.TensorLoader(data, sampler, shuffle=True, **options)
-            return bl.DatasetLoader(list(bl.Rows(data)), sampler, shuffle=True, **options)
+        if request.param == "columns":
+            return bl.TensorLoader(data, sampler, shuffle=True, **options)
+        return bl.DatasetLoader(list(bl.Rows(data)), sampler, shuffle=True, **options)
 
     return make
 
 
 class Counted:
     def __init__(self, data):
-        self.rows, self.reads = list(bl.Rows(data)), 0
+        self.rows, self.read = list(bl.Rows(data)), set()
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, row):
-        self.reads += 1
+        self.read.add(row)
         return self.rows[row]
 
 
@@ -135,39 +135,116 @@ def test_only_the_long_rows_are_read_to_check_ready_made_keys_and_naming_the_fie
     for key in (None, "ids"):
         dataset = Counted(columns(ids=TARGET))
         bl.DatasetLoader(dataset, bl.TokenBudget(150, key=key), keys=TARGET, collate=bl.Pad(max_length=150))
-        reads[key] = dataset.reads
-    assert reads[None] - reads["ids"] == (TARGET > 150).sum()
+        reads[key] = dataset.read
+    assert len(reads["ids"]) <= 66 and reads[None] == reads["ids"] | set(np.flatnonzero(TARGET > 150).tolist())
 
 
-def test_the_default_key_warns_of_a_longer_field_and_both_fixes_work(load):
+def reported(loader):
+    """Return the one warning of two epochs."""
+    with pytest.warns(UserWarning, match="over the budget") as caught:
+        batches = [*loader, *loader]
+    [message] = [str(each.message) for each in caught if "over the budget" in str(each.message)]
+    return message, batches
+
+
+def test_the_first_batch_of_a_longer_field_is_reported_and_both_fixes_work(load):
     data = columns(source=SOURCE, target=TARGET)
-    with pytest.warns(UserWarning, match=r"batch of data\['target'\].*key=\('source', 'target'\).*key='source'"):
-        load(data, bl.TokenBudget(256), quiet=False)
-    load(data, bl.TokenBudget(256, key="source"))
+    message, batches = reported(load(data, bl.TokenBudget(256)))
+    first = next(batch["target"].numel() for batch in batches if batch["target"].numel() > 256)
+    assert re.search(
+        rf"{first:,} positions of data\['target'\].* 256.*key=\('source', 'target'\).*key='source'", message
+    )
+    list(load(data, bl.TokenBudget(256, key="source")))
     assert max(batch["target"].numel() for batch in load(data, bl.TokenBudget(256, key=("source", "target")))) <= 256
 
 
 @pytest.mark.parametrize(
     ("target", "collate"),
-    [(SOURCE, None), (SOURCE // 2, None), (TARGET, bl.Group(target=bl.Pad(max_length=1))), (SOURCE * 0 + 99, None)],
+    [
+        (SOURCE, None),
+        (SOURCE // 2, bl.Flat()),
+        (TARGET, bl.Group(target=bl.Pad(max_length=1))),
+        (SOURCE * 0 + 99, None),
+    ],
     ids=["aligned", "shorter", "cut", "constant"],
 )
 def test_the_default_key_is_silent_where_no_field_that_varies_breaks_the_budget(load, target, collate):
-    assert len(load(columns(source=SOURCE, target=target), bl.TokenBudget(256), collate=collate)) > 30
+    assert len(list(load(columns(source=SOURCE, target=target), bl.TokenBudget(256), collate=collate))) > 30
 
 
-def test_the_default_key_warns_of_a_later_axis_and_the_fix_works():
+@pytest.mark.parametrize("collate", [bl.Flat(), bl.Jagged()], ids=repr)
+def test_a_longer_field_is_reported_in_batches_without_padding(load, collate):
+    assert (
+        "data['target']"
+        in reported(load(columns(source=SOURCE, target=TARGET), bl.TokenBudget(256), collate=collate))[0]
+    )
+
+
+rounded = bl.Group(ids=bl.Pad(round_to=16))
+ROUNDING = {
+    "by name": lambda samples: rounded(samples),
+    "renamed": lambda samples: {"x": rounded(samples)["ids"], "hot": torch.zeros(len(samples), 500)},
+    "time first, in a tuple": lambda samples: (len(samples), rounded(samples)["ids"].T),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*transform")
+@pytest.mark.parametrize("key", [None, "ids"])
+@pytest.mark.parametrize("name", ROUNDING)
+def test_a_users_collate_that_rounds_is_reported_and_the_fix_works(load, name, key):
+    data = {**columns(ids=SOURCE), "embedding": torch.ones(400, 300)}
+    assert "same round_to" in reported(load(data, bl.TokenBudget(256, key=key), collate=ROUNDING[name]))[0]
+    list(load(data, bl.TokenBudget(256, key=key, round_to=16), collate=ROUNDING[name]))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_that_tokenizes_is_held_to_ready_made_keys(workers):
+    def tokenize(texts, width=None):
+        return {"ids": bl.Pad(round_to=width)([list(text.encode()) for text in texts])}
+
+    texts, options = (
+        torch.utils.data.ConcatDataset([["a" * n for n in SOURCE]]),
+        {"keys": SOURCE, "num_workers": workers},
+    )
+    list(bl.DatasetLoader(texts, bl.TokenBudget(256), collate=tokenize, **options))
+    loader = bl.DatasetLoader(texts, bl.TokenBudget(256), collate=lambda rows: tokenize(rows, 64), **options)
+    assert "pad to the longest row" in reported(loader)[0]
+
+
+def test_features_and_whole_seconds_are_not_taken_for_positions():
+    frames = {"frames": ragged(numbers(SOURCE.sum(), 80), SOURCE)}
+    assert max(batch["frames"].numel() for batch in bl.TensorLoader(frames, bl.TokenBudget(256))) > 250 * 80
+
+    def read_audio(seconds):
+        return bl.Pad()([torch.ones(100 * each) for each in seconds])
+
+    assert list(bl.DatasetLoader(SOURCE.tolist(), bl.TokenBudget(80), keys=SOURCE, collate=read_audio))
+
+
+def test_a_later_axis_is_reported_and_the_fix_works():
     rows = [{"ids": torch.ones(1, length)} for length in TARGET]
-    with pytest.warns(UserWarning, match=r"batch of data\['ids'\].*axis=-1"):
-        bl.DatasetLoader(rows, bl.TokenBudget(256))
-    with warnings.catch_warnings(action="error"):
-        loader = bl.DatasetLoader(rows, bl.TokenBudget(256), collate=bl.Pad(axis=-1))
+    with pytest.warns(UserWarning, match=r"key 1, the length of data\['ids'\].*axis=-1"):
+        loader = bl.DatasetLoader(rows, bl.TokenBudget(256))
+    assert "axis=-1" in reported(loader)[0]
+    loader = bl.DatasetLoader(rows, bl.TokenBudget(256), collate=bl.Pad(axis=-1))
     assert max(batch["ids"].numel() for batch in loader) <= 256
 
 
-def test_the_default_key_warns_of_two_axes_that_are_padded_apart_and_the_fix_works():
+def test_two_axes_that_are_padded_apart_are_reported_and_the_fix_works():
     images, collate = [torch.ones(1, side, 41 - side) for side in SOURCE], bl.Pad(axis=(-2, -1))
-    with pytest.warns(UserWarning, match=r"max\(h, w\)\*\*2"):
-        bl.DatasetLoader(images, bl.TokenBudget(4000), collate=collate)
+    assert "max(h, w)**2" in reported(bl.DatasetLoader(images, bl.TokenBudget(4000), collate=collate))[0]
     loader = bl.DatasetLoader(images, bl.TokenBudget(4000, key=lambda image: max(image.shape) ** 2), collate=collate)
     assert max(batch.numel() for batch in loader) <= 4000
+
+
+def test_upper_bounds_are_rounded_for_every_field_at_once(load):
+    collate = bl.Group(source=bl.Pad(round_to=4), target=bl.Pad(round_to=6))
+    loader = load(columns(source=SOURCE, target=SOURCE), bl.TokenBudget(240), keys=SOURCE + 1, collate=collate)
+    assert list(loader.sampler) == list(bl.PlanSampler(bl.TokenBudget(240, round_to=12), SOURCE + 1, shuffle=True))
+    assert max(field.numel() for batch in loader for field in batch.values()) <= 240
+
+
+@pytest.mark.parametrize("keys", [SOURCE // 4 + 1, SOURCE + 0.5], ids=["below the lengths", "fractions"])
+def test_keys_that_bound_no_length_are_not_rounded(load, keys):
+    loader = load(columns(ids=SOURCE), bl.TokenBudget(50), keys=keys, collate=bl.Pad(round_to=16))
+    assert list(loader.sampler) == list(bl.PlanSampler(bl.TokenBudget(50), keys, shuffle=True))

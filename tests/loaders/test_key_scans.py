@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from loaders.toy_datasets import NeedsSetUp, OpensOnFirstRead, set_up
 
 import batchloom as bl
 
@@ -29,16 +30,50 @@ class Logged:
 def test_the_workers_read_the_keys_and_then_the_batches():
     dataset = Logged()
     loader = bl.DatasetLoader(dataset, bl.LengthBuckets(50), num_workers=2, persistent_workers=True)
-    assert loader.keys().tolist() == LENGTHS and dataset.reads < len(LENGTHS)
+    assert loader.keys().tolist() == LENGTHS and not dataset.reads
     assert sum(batch["ids"].sum() for batch in loader) == sum(LENGTHS)
     loader = bl.DatasetLoader(dataset, bl.KeyBuckets(50, key=lambda sample: os.getpid()), num_workers=2)
     assert len(set(loader.keys().tolist()) - {os.getpid()}) == 2
 
 
-def test_a_lambda_that_no_spawned_worker_can_get_is_applied_here():
-    strategy = bl.LengthBuckets(50, key=lambda sample: len(sample["ids"]))
-    loader = bl.DatasetLoader(Logged(), strategy, num_workers=1, multiprocessing_context="spawn")
-    assert loader.keys().tolist() == LENGTHS
+def test_a_lambda_that_no_spawned_worker_can_get_is_applied_to_what_a_worker_reads():
+    dataset, strategy = NeedsSetUp(), bl.LengthBuckets(50, key=lambda sample: len(sample["ids"]))
+    loader = bl.DatasetLoader(dataset, strategy, num_workers=1, multiprocessing_context="spawn", worker_init_fn=set_up)
+    assert loader.keys().tolist() == [1 + row % 7 for row in range(200)]
+
+
+@pytest.mark.filterwarnings("ignore:.*rows are cut")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": bl.LengthBuckets(8), "collate": bl.Pad(max_length=4)},
+        {"sampler": bl.StandardBatches(8), "collate": bl.Group(labels=bl.Pad(-100))},
+        {"sampler": bl.StandardBatches(8), "collate": bl.Flat()},
+        {"sampler": bl.GlobalBatches(16)},
+        {"sampler": bl.TokenBudget(16), "keys": {"train": np.arange(200) % 7 + 1}, "collate": bl.Pad(max_length=4)},
+        {"sampler": bl.Packing(4, overflow="split")},
+        {"sampler": bl.KeyBuckets(8, key="row")},
+    ],
+    ids=lambda options: f"{type(options['sampler']).__name__}, {type(options.get('collate')).__name__}",
+)
+def test_with_workers_every_row_is_read_in_one_after_its_set_up(options):
+    data = bl.DatasetDataModule(NeedsSetUp(), num_workers=2, worker_init_fn=set_up, **options)
+    loader = data.train_dataloader()
+    assert {row for batch in loader for row in batch["row"].tolist()} == set(range(200))
+    assert data.loss_weight(0, "tokens") > 0 and data.loss_weight(0, "labels") > 0
+    assert len(loader.keys()) == 200 and data.state_dict()["train"]["epoch"] == 1
+
+
+def test_workers_that_open_a_file_at_their_first_read_get_the_right_rows(tmp_path):
+    np.arange(400).repeat(64).tofile(tmp_path / "rows")
+    loader = bl.DatasetLoader(OpensOnFirstRead(tmp_path / "rows"), bl.LengthBuckets(8), shuffle=True, num_workers=2)
+    assert [batch["ids"][:, 0].tolist() for batch in loader] == list(loader.sampler.plan(0))
+    assert loader.dataset.file is None
+
+
+def test_a_sample_that_cannot_leave_a_worker_is_an_error_and_no_hang():
+    with pytest.raises(Exception, match="pickle"):
+        list(bl.DatasetLoader(range(4), bl.StandardBatches(2), collate=lambda rows: lambda: rows, num_workers=1))
 
 
 DRAWS = {

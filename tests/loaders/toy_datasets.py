@@ -71,3 +71,35 @@ class Unreadable:
         if row == 177 and self.how == "raises":
             raise OSError("cannot be decoded")
         return None if row == 177 else {"x": [1] * (1 + row % 5)}
+
+
+class NeedsSetUp:
+    """It can be read only where `set_up` has run."""
+
+    ready = False
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        assert self.ready, "a row was read outside a worker, or before worker_init_fn"
+        return {"ids": [1] * (1 + row % 7), "labels": [1] * (1 + row % 7), "row": row, "note": None}
+
+
+def set_up(worker):
+    get_worker_info().dataset.ready = True
+
+
+class OpensOnFirstRead:
+    """As datasets over HDF5 and LMDB do. Processes that share the handle move each other's offset."""
+
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, row):
+        self.file = self.file or self.path.open("rb", buffering=0)
+        self.file.seek(row * 512)
+        return {"ids": np.frombuffer(self.file.read(512), np.int64)[: 1 + row % 64].copy()}

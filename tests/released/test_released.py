@@ -8,6 +8,7 @@ import torch
 from columns.plain import assert_same
 from released import released_b7f9998 as later
 from released import released_cases as cases
+from released import released_corrected as corrected_cases
 
 import batchloom as bl
 from batchloom.cli import evaluate, train
@@ -24,7 +25,24 @@ def test_seeded_orders_are_those_released(name):
 
 @pytest.mark.parametrize("name", later.STRATEGIES)
 def test_seeded_orders_of_later_options_are_those_released(name):
-    assert later.order_digests(name) == stored("b7f9998/orders.json")[name]
+    found, released = later.order_digests(name), stored("b7f9998/orders.json")[name]
+    # Corrected: with weights, one of a user's batches was cut even where the ranks did not call for that.
+    corrected = [f"{draw} on {ranks}" for draw in ("weighted", "without replacement") for ranks in (1, 2)]
+    assert {case for case in released if found[case] != released[case]} == set(corrected * (name == "own strategy"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(planned anew|cut in two)")
+@pytest.mark.parametrize("name", corrected_cases.LOADERS)
+def test_an_epoch_that_a_since_corrected_rule_planned_is_finished_with_the_rows_that_were_left(name):
+    case, make = stored("b7f9998/corrected.json")[name], corrected_cases.LOADERS[name]
+    loaders, rows = corrected_cases.ranks(make), []
+    for loader in loaders:
+        loader.load_state_dict(case["state"])
+        rows += next(iter(loader))["row"].tolist()
+    for loader, again in zip(loaders, corrected_cases.ranks(make), strict=True):
+        again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        rows += [row for batch in cases.rows_of(again) for row in batch]
+    assert sorted(rows) == case["left"]
 
 
 @pytest.mark.parametrize("name", later.LOADERS)

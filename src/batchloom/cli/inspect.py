@@ -18,9 +18,8 @@ from batchloom.columns import tree
 from batchloom.columns.column import Column
 from batchloom.columns.rows import ragged_columns
 from batchloom.loaders.base import Loader
-from batchloom.sampling.compare import Comparison, compare_strategies
-from batchloom.sampling.picture import draw_comparison
-from batchloom.sampling.strategy import Strategy
+from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
+from batchloom.sampling.strategy import Setting, Strategy
 from batchloom.sources.base import Source
 
 _KEYS = {"data", "seed", "ranks", "trainer", "plot"}
@@ -66,7 +65,7 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
     strategies: dict[str, Strategy | None] = {} if _can_pack(data, list(ragged.values())) else {"packing": None}
     planner = sampler.planner
-    strategy = planner.strategy.for_trainer(planner.strategy.accumulate or accumulation)
+    strategy = planner.strategy.bind(Setting(accumulate=planner.strategy.accumulate or accumulation))
     if "step_rows" in strategy.sizes:
         batch_size = max(vars(strategy)["step_rows"] // ranks, 1)
     else:
@@ -87,7 +86,7 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
 def _keys(loader: Loader, ragged: Mapping[tree.Path, Column]) -> np.ndarray | None:
     """Return the lengths after any truncation or, as strings, the values that key buckets group by."""
     strategy = loader.sampler.planner.strategy
-    if strategy.matches_keys:
+    if strategy.key_kind == "category":
         return loader.keys() if strategy.key is None or (strategy.key,) in ragged else loader.keys().astype(str)
     return loader.lengths() if ragged else loader.sampler.planner.keys
 

@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -162,8 +162,12 @@ class Collate(Options, ABC):
         """Whether sequences that happen to be equally long come out otherwise than stacked."""
         return False
 
-    def with_sequences(self, paths: frozenset[tree.Path]) -> Self:
-        """Return a collate that takes these fields for sequences, even in a batch whose rows are equally long."""
+    def always_sequences(self, lengths: Mapping[tree.Path, np.ndarray]) -> set[tree.Path]:
+        """Return those fields, given their rows' lengths, that it takes for sequences even if they do not vary."""
+        return set()
+
+    def with_fields(self, sequences: frozenset[tree.Path], texts: Container[tree.Path]) -> Self:
+        """Return a collate that knows these fields for sequences and for strings, whatever one batch shows of them."""
         return self
 
     # The ways to a batch. `path` is the place of the given field in the data, for messages.

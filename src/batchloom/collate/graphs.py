@@ -114,6 +114,10 @@ class Graphs(EndToEnd):
                 f"Name a field of the nodes, as in Graphs(nodes={others[0]!r})."
             )
 
+    def always_sequences(self, lengths: Mapping[tree.Path, np.ndarray]) -> set[tree.Path]:
+        named = [each for path, each in lengths.items() if path[-1] in self._named]
+        return {path for path, each in lengths.items() if any(np.array_equal(each, other) for other in named)}
+
     def find_sequences(self, fields: Mapping[tree.Path, Field]) -> set[tree.Path]:
         arrays = {path: field for path, field in fields.items() if field.is_array}
         named = {path for path in arrays if path[-1] in self._named}

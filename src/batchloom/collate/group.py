@@ -1,6 +1,6 @@
 """`Group`: one collate per field."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -49,6 +49,8 @@ class Group(BuiltIn):
     [[1, 0], [1, -100]]
     """
 
+    _texts: Container[tree.Path] = ()
+
     def __init__(
         self,
         fn: CollateLike | Sequence[CollateLike] | Mapping[Any, CollateLike] | None = None,
@@ -77,7 +79,7 @@ class Group(BuiltIn):
 
     @cached_property
     def _default(self) -> Collate:
-        return Pad()
+        return Pad().with_fields(frozenset(), self._texts)
 
     def match(self, node: Any, path: tree.Path) -> tuple[Any, dict[Any, Collate]]:
         """Return the kind of container to build, and the collate of each of `node`'s fields."""
@@ -128,6 +130,11 @@ class Group(BuiltIn):
 
     def with_pack_length(self, length: int | None) -> Self:
         return self.replace(fields={key: collate.with_pack_length(length) for key, collate in self.fields.items()})
+
+    def with_fields(self, sequences: frozenset[tree.Path], texts: Container[tree.Path]) -> Self:
+        # A field that has a collate of its own is a sequence by that.
+        fields = {key: collate.with_fields(frozenset(), texts) for key, collate in self.fields.items()}
+        return self.replace(fields=fields, _texts=texts)
 
     def split(self, samples: Sequence[Any], path: tree.Path = ()) -> dict[tree.Path, Field]:
         _, collates = self.match(samples[0], path)

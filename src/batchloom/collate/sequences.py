@@ -1,7 +1,7 @@
 """The base of collates for sequences. Given whole samples, they treat the sequence fields and stack the rest."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any, NamedTuple, Self
@@ -25,6 +25,7 @@ DType = torch.dtype | np.dtype | type | str
 
 class SequenceCollate(BuiltIn):
     _sequences: frozenset[tree.Path] | None = None
+    _texts: Container[tree.Path] = ()
 
     @abstractmethod
     def join_field(self, field: Field) -> Part:
@@ -39,8 +40,8 @@ class SequenceCollate(BuiltIn):
         """The sequence fields, if a loader has found them out. One batch cannot always tell."""
         return self._sequences
 
-    def with_sequences(self, paths: frozenset[tree.Path]) -> Self:
-        return self.replace(_sequences=paths or None)
+    def with_fields(self, sequences: frozenset[tree.Path], texts: Container[tree.Path]) -> Self:
+        return self.replace(_sequences=sequences or None, _texts=texts)
 
     def alters_equal_lengths(self) -> bool:
         return True
@@ -76,7 +77,7 @@ class SequenceCollate(BuiltIn):
         """Collate a field that is no sequence. `alone` says that the collate was given no other."""
         if alone:
             raise ValueError(self._nothing_to_do(field.where))
-        return Part(_plain(field))
+        return Part(_plain(field, self._texts))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
         if tree.fields(data) is None:  # one column, named for this collate, so even dense rows are sequences
@@ -94,7 +95,7 @@ class SequenceCollate(BuiltIn):
         return f"{describe(self)} is for sequences, but {where} has none. Leave it out, or give a Ragged column."
 
 
-def _plain(field: Field) -> Any:
+def _plain(field: Field, texts: Container[tree.Path]) -> Any:
     """List strings, keep a field that is always None, and stack the rest."""
     if field.is_text:
         return list(field.items)
@@ -103,7 +104,7 @@ def _plain(field: Field) -> Any:
     for row, item in enumerate(field.items):
         if item is not None:
             raise ValueError(f"{field.where} is None in sample 0, but not in sample {row}. Fill it in all or none.")
-    return None
+    return list(field.items) if field.path in texts else None
 
 
 def converting(read: Reader, column: Column, dtype: torch.dtype | None, path: tree.Path) -> Reader:

@@ -9,34 +9,34 @@ from lightning import LightningDataModule
 from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from batchloom._callers import calling_trainer
+from batchloom import hosts
 from batchloom._checks import flag, integer, optional_integer
 from batchloom.collate.group import CollateLike
-from batchloom.datamodules import ordering, trainer_state
+from batchloom.datamodules import trainer_state
 from batchloom.datamodules.fit_driver import FitDriver
-from batchloom.datamodules.ranks import check_ranks_agree
-from batchloom.datamodules.split_loaders import (
+from batchloom.datamodules.ranks import check_ranks_agree, in_order
+from batchloom.datamodules.splits import (
     LoaderCache,
     Look,
     Order,
+    Splits,
     check_each_row_once,
     evaluation_sampler,
     is_own_instance,
     keys_for,
+    parts_of,
     training_sampler,
     transform_for,
     warn_of_lone_rows,
 )
-from batchloom.datamodules.splits import Splits, parts_of
 from batchloom.datamodules.weighting import LossWeights
-from batchloom.loaders.base import Loader, SamplerLike
+from batchloom.loaders.base import Loader, SamplerLike, Transform
 from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
-from batchloom.loaders.transform import Transform
 from batchloom.sampling.keys import PerRow
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.randomness import resolve_seed
-from batchloom.sampling.strategy import Strategy
+from batchloom.sampling.strategy import Setting, Strategy
 from batchloom.sources.base import SPLITS
 
 KeysBySplit = Mapping[str, PerRow | Mapping[str, PerRow]]
@@ -81,7 +81,7 @@ class PlannedDataModule(LightningDataModule):
 
     def __str__(self) -> str:
         # Lightning's own fails on loaders that are not DataLoaders.
-        if trainer_state.is_of_other_package(calling_trainer()):  # it has taken this for a loader, and is saying so
+        if trainer_state.is_of_other_package(hosts.trainer()):  # it has taken this for a loader, and is saying so
             return f"a {type(self).__name__}. {trainer_state.OTHER_PACKAGE}"
         sizes = (
             f"{_where(split, name)}: {len(loader.dataset):,} rows in {len(loader):,} batches"
@@ -205,11 +205,11 @@ class PlannedDataModule(LightningDataModule):
         """
         loaders = self._loaders("predict")
         if None in loaders:
-            return ordering.in_order(predictions, loaders[None])
+            return in_order(predictions, loaders[None])
         each = [predictions] if len(loaders) == 1 else predictions
         if not isinstance(each, list | tuple) or len(each) != len(loaders):
             raise ValueError(f"predict has {len(loaders)} data sets. Give in_order all that trainer.predict returned.")
-        return {name: ordering.in_order(part, loaders[name]) for name, part in zip(loaders, each, strict=True)}
+        return {name: in_order(part, loaders[name]) for name, part in zip(loaders, each, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in training and a record of the plan, as a few plain values."""
@@ -220,7 +220,7 @@ class PlannedDataModule(LightningDataModule):
             return state | {"train": self._loaded_place}
         if (saved := self._driver.saved_place()) is None:
             return state | {"train": loader.state_dict()}
-        return state | {"train": state_at(loader, saved[0]), "epoch_over": saved[1]}
+        return state | {"train": state_at(loader.subject, saved[0]), "epoch_over": saved[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
@@ -315,7 +315,7 @@ class PlannedDataModule(LightningDataModule):
         batch_size, accumulation = order.sizes
         sampler = training_sampler(self.sampler, batch_size)
         if accumulation is not None:
-            sampler = sampler.for_trainer(accumulation)
+            sampler = sampler.bind(Setting(accumulate=accumulation))
         if split != "train":
             sampler = evaluation_sampler(sampler, batch_size, self._training_planner)
         loader: Loader = self.loader_class(

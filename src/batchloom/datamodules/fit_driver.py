@@ -13,11 +13,12 @@ from typing import Any
 import lightning
 from lightning import Callback
 
-from batchloom._callers import calling_fetcher
+from batchloom import hosts
 from batchloom.datamodules.trainer_state import is_fitting
 from batchloom.loaders.state import place_of
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.planner import Legs
+from batchloom.sampling.strategy import Setting
 
 
 class FitDriver(Callback):
@@ -55,9 +56,9 @@ class FitDriver(Callback):
         """Only the fit loop's own pass skips batches. A callback's look at the loader gets a whole epoch."""
         whole, loop = Place(self.place.epoch), self._trainer.fit_loop
         in_wrappers_thread = self._thread not in (0, threading.get_ident())
-        if loop._data_fetcher is None or not (in_wrappers_thread or calling_fetcher() is loop._data_fetcher):
+        if loop._data_fetcher is None or not (in_wrappers_thread or hosts.fetcher() is loop._data_fetcher):
             return whole
-        self._loader().sampler.planner.strategy.for_trainer(self._trainer.accumulate_grad_batches)
+        self._loader().sampler.planner.strategy.bind(Setting(accumulate=self._trainer.accumulate_grad_batches))
         if self._resumed is None:
             self._legs = {}
             return whole
@@ -106,7 +107,7 @@ class FitDriver(Callback):
         epoch's order after a stop at `max_steps`.
         """
         self._forget_resume()
-        place, self._prepared, self._legs = place_of(state, self._loader()), True, {}
+        place, self._prepared, self._legs = place_of(state, self._loader().subject), True, {}
         with _internals():
             checkpoint = self._trainer._checkpoint_connector._loaded_checkpoint
             if "loops" not in checkpoint and not 0 < state["done"] < state["batches"]:
@@ -129,7 +130,7 @@ class FitDriver(Callback):
             if done != state["done"]:
                 raise _cannot_replan()
             done = place.done
-            over = done >= _limited(batches, trainer.limit_train_batches)
+            over = done >= hosts.limited(batches, trainer.limit_train_batches)
         elif over and done == state["batches"]:
             done = batches
         _set_all(steps["total"], steps["total"]["processed"])
@@ -207,10 +208,6 @@ class FitDriver(Callback):
 
 def _set_all(counts: dict[str, int], value: int) -> None:
     counts.update(dict.fromkeys(counts, value))
-
-
-def _limited(batches: int, limit: float) -> int:
-    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
 
 
 def _unclaimed() -> RuntimeError:

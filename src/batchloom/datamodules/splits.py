@@ -1,6 +1,22 @@
-"""`Splits`: several named data sets in the place of one."""
+"""The splits, and which loader serves each. A loader is kept until its data or options change."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from batchloom._checks import OptionError, once_each
+from batchloom._options import structure
+from batchloom.loaders.base import Loader, Transform, builds_samplers, checked_transform
+from batchloom.loaders.shapes import Shapes
+from batchloom.sampling.keys import as_keys, digest
+from batchloom.sampling.planner import Planner
+from batchloom.sampling.strategies import StandardBatches
+from batchloom.sampling.strategy import Setting, Strategy
+from batchloom.sources.base import SPLITS
 
 
 class Splits:
@@ -27,3 +43,184 @@ class Splits:
 def parts_of(split: Any) -> dict[str | None, Any]:
     """Return a split's data sets by name. A plain split is one data set without a name."""
     return dict(split._named.items()) if isinstance(split, Splits) else {None: split}
+
+
+# How far to look for edits in place. "anew" makes a new loader in any case.
+Look = Literal["not", "quickly", "anew"]
+
+_BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
+
+
+def is_own_instance(sampler: Any) -> bool:
+    return not (sampler is None or isinstance(sampler, Strategy) or builds_samplers(sampler))
+
+
+def training_sampler(sampler: Any, batch_size: int | None) -> Any:
+    if sampler is None:
+        if batch_size is None:
+            raise ValueError("Nothing says how to batch. Give batch_size, or a sampler such as LengthBuckets(32).")
+        return StandardBatches(batch_size)
+    if batch_size is not None and builds_samplers(sampler):
+        raise ValueError("batch_size cannot apply to samplers that a function builds. Set it in the function.")
+    return sampler.with_batch_size(batch_size) if batch_size and isinstance(sampler, Strategy) else sampler
+
+
+def evaluation_sampler(sampler: Any, batch_size: int | None, training: Callable[[], Planner | None]) -> Any:
+    """Return what evaluates beside this training sampler."""
+    if isinstance(sampler, Strategy):
+        return sampler.bind(
+            Setting(
+                evaluates=True, training_batch=lambda: None if (found := training()) is None else found.mean_batch()
+            )
+        )
+    if builds_samplers(sampler):
+        return sampler
+    if batch_size is None and (planner := training()) is not None:
+        batch_size = int(np.median(planner.grouping.plan(None).sizes))
+    return training_sampler(None, batch_size)
+
+
+def check_each_row_once(loader: Loader) -> None:
+    counts = np.bincount(loader.sampler.plan(0).order, minlength=len(loader.dataset))
+    if (counts != 1).any():
+        raise ValueError(
+            f"Evaluation needs each row once, but the batch sampler drops {(counts == 0).sum()} and repeats "
+            f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance. "
+            "A Strategy of your own must plan every row once when its rng is None."
+        )
+
+
+def warn_of_lone_rows(loader: Loader, model: nn.Module) -> None:
+    strategy = loader.sampler.planner.strategy
+    norm = next((each for each in model.modules() if isinstance(each, _BATCH_NORMS)), None)
+    if norm is None or strategy.pack_length or not (lone := np.count_nonzero(loader.sampler.plan(0).sizes == 1)):
+        return
+    fix = "Use fewer, larger batches"
+    if getattr(strategy, "even_sizes", True) is False:
+        fix = f"Give {type(strategy).__name__} the option even_sizes=True"
+    warnings.warn(
+        f"{lone} training batch(es) of an epoch hold one row, and the model has a {type(norm).__name__}, which fails "
+        f"or learns wrong statistics on those. {fix}.",
+        stacklevel=2,
+    )
+
+
+def keys_for(keys: Any, split: str, name: str | None) -> Any:
+    if keys is None:
+        return None
+    if not isinstance(keys, Mapping):
+        raise TypeError(f"keys is a {type(keys).__name__}. Give them by split name, as in keys={{'train': lengths}}.")
+    given = keys.get(split)
+    if name is None or given is None:
+        return given
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"{split} has several data sets. Give keys by name, as in keys={{{split!r}: {{{name!r}: ...}}}}."
+        )
+    return given.get(name)
+
+
+def transform_for(transform: Any, split: str) -> Transform | None:
+    if not isinstance(transform, Mapping):
+        return checked_transform(transform)
+    if unknown := [name for name in transform if name not in SPLITS]:
+        raise ValueError(f"transform names {unknown[0]!r}, but the splits are {list(SPLITS)}.")
+    return checked_transform(transform.get(split))
+
+
+class Order(NamedTuple):
+    """What a loader is made from."""
+
+    data: Any
+    keys: Any
+    sampler: Any
+    sizes: tuple[int | None, int | None]  # the batch size and the accumulation that the strategy is to take
+    options: dict[str, Any]
+
+    def same_rows(self, other: "Order") -> bool:
+        return self.data is other.data and self.keys is other.keys and self.sampler is other.sampler
+
+    def same_options(self, other: "Order") -> bool:
+        return self.sizes == other.sizes and all(
+            old is new or (isinstance(old, int | str) and isinstance(new, int | str) and old == new)
+            for old, new in zip(self.options.values(), other.options.values(), strict=True)
+        )
+
+    def contents(self) -> dict[str, Any]:
+        """Return what an edit in place would change, apart from the data."""
+        per_row = {"keys": self.keys, "weights": self.options["weights"]}
+        return {
+            "sampler": structure(self.sampler if isinstance(self.sampler, Strategy) else None),
+            "collate": structure(self.options["collate"]),
+            **{name: None if each is None else digest(as_keys(each)) for name, each in per_row.items()},
+        }
+
+
+class _Kept(NamedTuple):
+    order: Order
+    loader: Loader
+    contents: dict[str, Any]
+    outline: tuple[Any, Any]
+
+    def shapes_for(self, order: Order, outline: tuple[Any, Any], verify: bool) -> Shapes | None:
+        """Return what was found of the rows, if another loader would find the same."""
+        loader, now = self.loader, order.contents()
+        same_view = all(
+            self.contents[name] == now[name] for name in ("collate", "keys")
+        ) and loader.survey.key is getattr(order.sampler, "key", None)
+        if not same_view or self.outline[1] != outline[1]:
+            return None
+        holds = not verify or (
+            order.keys is None and not loader.survey.is_free and loader.survey.still_has(loader.shapes)
+        )
+        return loader.shapes if holds else None
+
+
+class LoaderCache:
+    def __init__(self) -> None:
+        self._kept: dict[str, _Kept] = {}
+        self._said: set[str] = set()
+
+    def get(self, where: str, order: Order, make: Callable[[Any], Loader], look: Look) -> Loader:
+        """Return the kept loader, or else `make(keys)`, with any shapes that still hold: rows are scanned once."""
+        kept, shapes = self._kept.get(where), None
+        same_objects = kept is not None and kept.order.same_rows(order) and kept.order.same_options(order)
+        if kept is not None and same_objects and look == "not":
+            return kept.loader
+        with _named(where), once_each(self._said):
+            if kept is not None and kept.order.same_rows(order):
+                outline = kept.loader.outline(order.data)
+                if (
+                    same_objects
+                    and look == "quickly"
+                    and (kept.outline[0], kept.contents) == (outline[0], order.contents())
+                ):
+                    return kept.loader
+                shapes = kept.shapes_for(order, outline, verify=look == "anew")
+            loader = make(order.keys if shapes is None else shapes)
+        if kept is not None:
+            kept.loader.release()
+            if same_objects:  # a plain loop goes on with its next epoch
+                loader.sampler.cursor = kept.loader.sampler.cursor
+        self._kept[where] = _Kept(order, loader, order.contents(), loader.outline(order.data))
+        return loader
+
+    def last(self, where: str) -> Loader | None:
+        return self._kept[where].loader if where in self._kept else None
+
+    def release(self) -> None:
+        for kept in self._kept.values():
+            kept.loader.release()
+
+
+@contextmanager
+def _named(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if type(error) in (ValueError, TypeError, OptionError):
+            error.args = (f"{where}: {error}",)
+        raise

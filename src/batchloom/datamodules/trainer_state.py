@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch.distributed
 from lightning import Trainer
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from batchloom._callers import calling
+from batchloom import hosts
 from batchloom.loaders.base import Loader
 from batchloom.sampling.cursor import Place
 
@@ -35,20 +34,14 @@ def is_overfitting(trainer: Any) -> bool:
 
 def is_reloading(trainer: Any) -> bool:
     """Whether a Trainer that has trained is asking for its loaders again."""
-    if not (is_fitting(trainer) and trainer.reload_dataloaders_every_n_epochs):
-        return False
-    loop = calling("loops.evaluation_loop") or calling("loops.fit_loop")
-    return (
-        getattr(loop, "_combined_loader", None) is not None and calling("trainer.connectors.data_connector") is not None
-    )
+    return is_fitting(trainer) and bool(trainer.reload_dataloaders_every_n_epochs) and hosts.asks_again()
 
 
 def rank_and_world_size(trainer: Trainer | None) -> tuple[int, int]:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if trainer is None:
-        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+        return hosts.job_ranks()
     # Ranks that hold parts of one model count once here. After ddp_spawn, the parent process is on its own.
-    shares = trainer.distributed_sampler_kwargs if distributed or is_running(trainer) else None
+    shares = trainer.distributed_sampler_kwargs if hosts.job_ranks()[1] > 1 or is_running(trainer) else None
     return (shares["rank"], shares["num_replicas"]) if shares else (0, 1)
 
 

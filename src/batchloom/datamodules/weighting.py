@@ -9,7 +9,6 @@ from batchloom.loaders.base import Loader
 from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import as_amounts
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.strategy import row_totals
 
 
 class LossWeights:
@@ -17,19 +16,17 @@ class LossWeights:
         self.loader, self._by = loader, by
         self._amounts: np.ndarray | None = None
         self._mean_step: dict[tuple[int, int, int], float] = {}
-        fitting = loader.fitting
         if not isinstance(by, str):
-            if fitting.splits_rows:
+            if loader.splits_rows:
                 raise ValueError(
                     'by has a count for each row, but overflow="split" has made several rows of some. '
                     'Give by="labels" or by="tokens", which count each piece.'
                 )
             self._amounts = as_amounts(by, len(loader.dataset), "by")
         elif by == "tokens":
-            lengths = loader.lengths() if fitting.pieces is None else fitting.pieces.lengths
-            self._amounts = as_amounts(row_totals(lengths), len(fitting.served), "The keys")
+            self._amounts = as_amounts(loader.tokens(), len(loader.served), "The keys")
         elif by == "labels":
-            self._amounts = fitting.collate.count_labels(fitting.served)
+            self._amounts = loader.count_labels()
         elif by != "rows":
             raise ValueError(f'by is {by!r}. Give "rows", "tokens", "labels", or one count for each training row.')
 

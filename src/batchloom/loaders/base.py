@@ -2,29 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from batchloom._checks import OptionError, flag
-from batchloom.collate.group import CollateLike
-from batchloom.loaders.fitting import Fitting
-from batchloom.loaders.keys import RowKeys, find_keys, key_under
+from batchloom._checks import OptionError, flag, warn
+from batchloom._options import describe
+from batchloom.collate.group import CollateLike, as_collate
+from batchloom.collate.pack import Pack
+from batchloom.collate.pad import Pad
+from batchloom.columns.rows import Rows
+from batchloom.loaders import shapes as rules
+from batchloom.loaders.budget import Budget
+from batchloom.loaders.record import Subject
+from batchloom.loaders.served import in_pieces, with_fixed_lists_dense
+from batchloom.loaders.shapes import Shapes
 from batchloom.loaders.state import place_of, state_at
+from batchloom.loaders.survey import Survey
 from batchloom.loaders.transfer import can_pin
-from batchloom.loaders.transform import Transform, checked_transform
+from batchloom.loaders.workers import Workers
 from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import Key, PerRow, as_keys
-from batchloom.sampling.own_sampler import Batches, as_strategy
+from batchloom.sampling.keys import PerRow, as_keys
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
 from batchloom.sampling.randomness import batch_seeds
-from batchloom.sampling.strategy import Strategy
+from batchloom.sampling.strategy import Batches, Strategy, as_strategy, row_totals
+from batchloom.sampling.weights import checked_weights
 
 # A strategy, a batch sampler, or a function that builds either from the dataset.
 SamplerLike = Strategy | Batches | Callable[[Any], Strategy | Batches]
+Transform = Callable[[Any], Any]
 
 
 class Loader(ABC):
@@ -36,64 +46,85 @@ class Loader(ABC):
         sampler: SamplerLike,
         *,
         collate: CollateLike | None,
-        keys: PerRow | None,
+        keys: PerRow | Shapes | None,
         pin_memory: bool,
         transform: Transform | None,
+        workers: Workers,
         **planning: Any,
     ) -> None:
+        """`keys` may be the `Shapes` that another loader has found of the same data."""
         if not len(dataset):
             raise ValueError("The dataset is empty. Give at least one row.")
-        self.dataset, self._given_collate = dataset, collate
-        self.transform = checked_transform(transform)
+        self.dataset, self.transform, self.workers = dataset, checked_transform(transform), workers
         given: Any = sampler(dataset) if builds_samplers(sampler) else sampler  # type: ignore[operator]
-        strategy = as_strategy(given, weighted=planning["weights"] is not None)
-        self.fitting = Fitting(dataset, strategy, collate, self._keys_for(strategy, keys))
-        planning["weights"] = self.fitting.planned_weights(planning["weights"])
-        self.sampler = PlanSampler(self.fitting.strategy, self.fitting.planned_keys(), **planning)
-        self.fitting.warn_of_overrun(self.sampler.planner)
-        if given is not strategy:
+        strategy = as_strategy(given, planning["weights"] is not None, evaluates=planning["training"] is False)
+        default = Pad() if strategy.pack_length is None else Pack()
+        self.collate = as_collate(default if collate is None else collate).with_pack_length(strategy.pack_length)
+        self.survey = Survey(dataset, self.collate, strategy.key, strategy.key_kind != "category", workers)
+        self.shapes = keys if isinstance(keys, Shapes) else self._find_shapes(strategy, keys)
+        if caveat := rules.caveat_of_equal_keys(self.shapes, strategy):
+            warn(caveat, topic="equal keys")
+        if strategy.pack_length is not None:
+            rules.refuse_padded_packs(self.shapes, self.collate)
+        strategy = strategy.bind(rules.setting_of(self.shapes, strategy, self.collate))
+
+        # `served` has the rows that plans number, as the collate is to get them.
+        self.served, planned = with_fixed_lists_dense(dataset, self.shapes, self.collate), self.shapes.keys
+        if planned is not None and strategy.key_kind != "category":
+            planned = rules.cut_keys(self.shapes, strategy, self.collate)
+        self.pieces = None if planned is None else strategy.pieces(planned)
+        if self.pieces is not None:
+            self.served = in_pieces(self.served, self.shapes, self.pieces)
+            planned = self.pieces.lengths if self.splits_rows else planned
+            if planning["weights"] is not None:  # each piece of a row has that row's
+                planning["weights"] = checked_weights(planning["weights"], len(dataset))[self.pieces.rows]
+        self.sampler = PlanSampler(strategy, len(dataset) if planned is None else planned, **planning)
+        if not isinstance(given, Strategy):
             self.sampler.strategy = given
+        self._budget = None if strategy.budget is None else Budget(strategy.budget, self._with_fields)
         # Lightning looks here to see whether rows are shuffled, and its DeepSpeed strategy for a size to log.
         self.batch_sampler: Any = SimpleNamespace(batch_size=strategy.batch_size or 1)
         self.pins = flag("pin_memory", pin_memory) and can_pin()
 
-    def _keys_for(self, strategy: Strategy, given: PerRow | RowKeys | None) -> RowKeys | None:
-        if isinstance(given, RowKeys):
-            return given
-        if given is not None:
-            keys = as_keys(given, as_lengths=not strategy.matches_keys)
-            if len(keys) != len(self.dataset):
-                raise ValueError(f"keys has {len(keys)} entries for {len(self.dataset)} rows. Give one per row.")
-            return RowKeys(keys, ready_made=True)
-        found = self.look_for_keys(strategy)
-        if found is None and strategy.needs_keys:
-            raise OptionError(
-                f"{type(strategy).__name__} needs a key for each row, but the data has no ragged column or sequence "
-                "field. Name a field or give a function with key=, pass keys=, or use StandardBatches. If a Strategy "
-                "of your own uses no keys, give it needs_keys = False.",
-                "sampler",
-            )
-        return None if found is None else RowKeys(as_keys(found, as_lengths=not strategy.matches_keys), False)
+    def _find_shapes(self, strategy: Strategy, given: PerRow | None) -> Shapes:
+        """Read no more than the strategy and the collate call for."""
+        keys = None if given is None else as_keys(given, as_lengths=self.survey.as_lengths)
+        if keys is not None and len(keys) != len(self.dataset):
+            raise ValueError(f"keys has {len(keys)} entries for {len(self.dataset)} rows. Give one per row.")
+        if keys is None and self.wants_keys(strategy):
+            if (shapes := self.survey.with_keys()).keys is None and strategy.needs_keys:
+                raise OptionError(
+                    f"{type(strategy).__name__} needs a key for each row, but the data has no ragged column or "
+                    "sequence field. Name a field or give a function with key=, pass keys=, or use StandardBatches. "
+                    "If a Strategy of your own uses no keys, give it needs_keys = False.",
+                    "sampler",
+                )
+            return shapes
+        looks = isinstance(self.dataset, Rows) or rules.needs_fields(strategy, self.collate)
+        return self.survey.beside(keys) if looks else Shapes(keys=keys, key=strategy.key)
 
-    def key_for(self, key: Key | None) -> Key | None:
-        """Return a strategy's key as the collate would have it measured."""
-        return key_under(self._given_collate, self.dataset, key)
+    def _with_fields(self) -> Shapes:
+        return self.shapes if self.shapes.fields else self.survey.beside(self.shapes.keys)
 
-    @abstractmethod
-    def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
-        """Return the rows' keys, if the data has any and they are worth their cost to this strategy."""
+    @property
+    def splits_rows(self) -> bool:
+        return len(self.served) > len(self.dataset)
 
-    @abstractmethod
-    def batches(self, plan: Plan, place: Place) -> Iterable[Any]:
-        """Return the batches of `plan`, which is what follows `place` for this rank."""
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.sampler, self.dataset, self.shapes, self.collate, self.transform, self.splits_rows)
 
     @abstractmethod
-    def outline(self, data: Any, keys_given: bool) -> Any:
-        """Return something quick to find that changes if `data` is edited in a way that outdates a loader of it."""
+    def wants_keys(self, strategy: Strategy) -> bool:
+        """Whether the rows' keys are worth their cost to this strategy."""
 
-    def keys_to_reuse(self, verify: bool) -> RowKeys | None:
-        """Return the keys for another loader of data with the same outline. With `verify`, only if they still hold."""
-        return None if verify else self.fitting.row_keys
+    @abstractmethod
+    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
+        """Return the batches of `plan`, which have these seeds. `cleanup` runs when their pass ends in any way."""
+
+    @abstractmethod
+    def outline(self, data: Any) -> tuple[Any, Any]:
+        """Return two quick findings: one changes with any edit that outdates this loader, and one its shapes."""
 
     def release(self) -> None:  # noqa: B027
         """Let go of what is kept between passes."""
@@ -105,9 +136,10 @@ class Loader(ABC):
         # A generator: Lightning asks for an iterator before it has set the epoch or restored a checkpoint.
         return self.sampler.cursor.walk(self._batches_from)
 
-    def _batches_from(self, place: Place) -> Iterable[Any]:
-        plan = self.sampler.remaining(place)
-        return self.batches(plan, place) if len(plan) else ()
+    def _batches_from(self, place: Place, cleanup: ExitStack) -> Iterable[Any]:
+        plan, keys = self.sampler.remaining(place), self.sampler.planner.keys
+        batches = self.batches(plan, lambda: self.seeds(place), cleanup) if len(plan) else ()
+        return batches if self._budget is None or keys is None else self._budget.watch(batches, plan, keys)
 
     def seeds(self, place: Place) -> list[int]:
         """Each batch has a seed of its own, so that random augmentation repeats with any workers and on resume."""
@@ -123,25 +155,47 @@ class Loader(ABC):
 
     def keys(self) -> np.ndarray:
         """Return each row's key. A dataset whose strategy needed none is scanned now."""
-        return self._found_keys.values.copy()
+        return np.array(self._with_keys.keys)
 
     def lengths(self) -> np.ndarray:
         """Return the keys, cut where the collate cuts their rows."""
-        return self.fitting.truncated(self._found_keys)
+        return rules.cut_keys(self._with_keys, self.sampler.planner.strategy, self.collate)
+
+    def tokens(self) -> np.ndarray:
+        """Return the length of each row that plans number: its key if that is one, and else the default key."""
+        if self.pieces is not None:
+            return self.pieces.lengths
+        strategy, shapes = self.sampler.planner.strategy, self._with_keys
+        if strategy.key_kind not in ("length", "size") and not shapes.fields:
+            shapes = self._with_fields()
+        if not rules.keys_are_lengths(shapes, strategy):
+            shapes = self.survey._replace(key=None).with_keys()
+            if shapes.keys is None:
+                raise ValueError(
+                    f'by="tokens" counts lengths, but the data has no sequence, and {describe(strategy)} does not take '
+                    'its keys for lengths. Give by="rows", or one count for each training row.'
+                )
+        return row_totals(rules.cut_keys(shapes, strategy, self.collate))
+
+    def count_labels(self) -> np.ndarray:
+        """Return how many labels a loss will count in each row that plans number."""
+        count = partial(self.collate.count_labels, self.served)
+        return count() if isinstance(self.served, Rows) else self.workers.call(count, self.dataset)
 
     @cached_property
-    def _found_keys(self) -> RowKeys:
-        if self.fitting.row_keys is not None:
-            return self.fitting.row_keys
-        if (keys := find_keys(self.dataset, self.key_for(None))) is None:
+    def _with_keys(self) -> Shapes:
+        shapes = self.shapes if self.shapes.keys is not None else self.survey.with_keys()
+        if shapes.keys is None:
             raise ValueError("The rows have no key: the data has no ragged column or sequence field. Pass keys=.")
-        return RowKeys(keys, ready_made=False)
+        return shapes
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loader's place and a record of its plan, as a few plain values that are the same on all ranks."""
         cursor = self.sampler.cursor
         cursor.warn_if_unclear()
-        return state_at(self, cursor.place) | ({"passed_over": cursor.passed_over} if cursor.passed_over else {})
+        return state_at(self.subject, cursor.place) | (
+            {"passed_over": cursor.passed_over} if cursor.passed_over else {}
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state` was taken. It reads none of the rows that it skips.
@@ -149,10 +203,26 @@ class Loader(ABC):
         With other ranks, batch size or budget, it gives the rows of that epoch that were not yet seen, planned anew.
         """
         if not self.sampler.cursor.driven:
-            self.sampler.cursor.restore(place_of(state, self), state["epoch_is_set"], state.get("passed_over", 0))
+            self.sampler.cursor.restore(
+                place_of(state, self.subject), state["epoch_is_set"], state.get("passed_over", 0)
+            )
 
 
 def builds_samplers(sampler: Any) -> bool:
     if isinstance(sampler, type) and issubclass(sampler, Strategy):
         raise TypeError(f"sampler is the class {sampler.__name__}. Give an instance, such as {sampler.__name__}(32).")
     return callable(sampler) and not isinstance(sampler, Iterable)
+
+
+def checked_transform(transform: Any) -> Transform | None:
+    if transform is not None and (isinstance(transform, type) or not callable(transform)):
+        raise TypeError(f"transform is {transform!r:.60}. Give a function that takes a batch and returns it.")
+    return transform
+
+
+def transformed(batch: Any, transform: Transform | None) -> Any:
+    if transform is None:
+        return batch
+    if (result := transform(batch)) is None:
+        raise TypeError(f"The transform {describe(transform)} returned None. Let it return the batch.")
+    return result

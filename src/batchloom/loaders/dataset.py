@@ -1,24 +1,28 @@
 """`DatasetLoader`: planned batches of any map-style dataset."""
 
-from collections.abc import Callable, Iterable, Sized
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import ExitStack, closing
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from batchloom.collate.group import CollateLike
-from batchloom.loaders.base import Loader, SamplerLike
-from batchloom.loaders.fetcher import Fetcher
+from batchloom.collate.base import Collate
+from batchloom.collate.group import CollateLike, OwnCollate
+from batchloom.columns import tree
+from batchloom.columns.rows import Rows, ragged_columns
+from batchloom.loaders.base import Loader, SamplerLike, Transform, transformed
 from batchloom.loaders.fingerprint import hash_values
-from batchloom.loaders.keys import RowKeys, find_keys, probed_keys, probed_rows
-from batchloom.loaders.scanning import scan_with
+from batchloom.loaders.served import pieced_fields
+from batchloom.loaders.survey import Survey
 from batchloom.loaders.transfer import pin
-from batchloom.loaders.transform import Transform
-from batchloom.loaders.workers import Workers
-from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import PerRow, as_keys, dataset_length, scan
+from batchloom.loaders.workers import Workers, in_memory
+from batchloom.sampling.keys import PerRow, dataset_length, fetch
 from batchloom.sampling.plan import Plan
+from batchloom.sampling.randomness import Seeded, seeded_on
 from batchloom.sampling.strategy import Strategy
 
 
@@ -28,7 +32,7 @@ class DatasetLoader(Loader):
     Each batch is read with the global generators of torch, numpy and Python seeded from the seed, epoch, rank and batch
     number. So random augmentation is the same with any number of workers, and after a restart. Without workers, those
     generators are swapped for the whole process while a batch is read: to read in a thread of your own beside a model
-    that draws from them, use workers.
+    that draws from them, use workers. With workers, this process reads no row of the dataset.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
@@ -78,9 +82,7 @@ class DatasetLoader(Loader):
         worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         dataset_length(dataset)
-        self._workers = Workers(
-            num_workers, persistent_workers, prefetch_factor, multiprocessing_context, worker_init_fn
-        )
+        workers = Workers(num_workers, persistent_workers, prefetch_factor, multiprocessing_context, worker_init_fn)
         super().__init__(
             dataset,
             sampler,
@@ -95,41 +97,111 @@ class DatasetLoader(Loader):
             world_size=world_size,
             training=training,
             pin_memory=pin_memory,
+            workers=workers,
         )
-        stacks = collate is None and self.fitting.strategy.pack_length is None
-        self._fetcher = Fetcher(self.fitting.served, self.fitting.sample_collate(), transform, stacks)
+        stacks = collate is None and self.sampler.planner.strategy.pack_length is None
+        self._fetcher = _Fetcher(dataset, self.served, self._told_collate(), transform, stacks)
 
-    def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
+    def _told_collate(self) -> Collate:
+        """Tell the collate what one batch may not show: its rows may be equally long, and its strings all None."""
+        if isinstance(self.served, Rows):
+            sequences = frozenset(ragged_columns(self.served.data))
+        else:  # rows of one length have pieces of several
+            sequences = self.shapes.sequences(self.collate) | (
+                set() if self.pieces is None else pieced_fields(self.shapes)
+            )
+        texts = _Texts(
+            self.survey._replace(key=None, workers=Workers()), self.shapes.texts if self.shapes.fields else None
+        )
+        return self.collate.with_fields(sequences, texts)
+
+    def wants_keys(self, strategy: Strategy) -> bool:
         if not strategy.looks_for_keys:
-            return None
-        if strategy.key is None and not (strategy.needs_keys or strategy.costliest_first or self._in_memory):
-            probed = probed_keys(self.dataset, self.key_for(None))
-            if probed is None or probed.min() == probed.max():  # images, say, which would take long to read
-                return None
-        key = self.key_for(strategy.key)
-        return find_keys(self.dataset, key, scan if self._in_memory else partial(scan_with, self._workers))
+            return False
+        needed = strategy.key is not None or strategy.needs_keys or strategy.costliest_first
+        return needed or self.survey.is_free or self.survey.shows_lengths()  # images, say, would take long to read
 
-    @property
-    def _in_memory(self) -> bool:
-        return type(self.dataset) in (list, tuple)
+    def outline(self, data: Any) -> tuple[Any, Any]:
+        found = (hash(tuple(map(id, data))), hash_values(data)) if in_memory(data) else len(data)
+        return found, found
 
-    def outline(self, data: Any, keys_given: bool) -> Any:
-        return (hash(tuple(map(id, data))), hash_values(data)) if self._in_memory else len(data)
-
-    def keys_to_reuse(self, verify: bool) -> RowKeys | None:
-        keys = self.fitting.row_keys
-        if keys is None or not verify:
-            return keys
-        probed = None if self._in_memory else probed_keys(self.dataset, self.key_for(self.fitting.strategy.key))
-        kept = as_keys(keys.values[probed_rows(self.dataset)])
-        return keys if probed is not None and np.array_equal(probed, kept) else None
-
-    def batches(self, plan: Plan, place: Place) -> Iterable[Any]:
-        tasks = zip(self.seeds(place), plan, strict=True)
-        if self._workers.count:
-            return self._workers.run(self._fetcher, tasks, self.pins)
+    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
+        tasks = zip(seeds(), plan, strict=True)
+        if self.workers.count:
+            return cleanup.enter_context(closing(self.workers.run(self._fetcher, tasks, self.pins)))
         batches = map(self._fetcher.__getitem__, tasks)
         return map(pin, batches) if self.pins else batches
 
     def release(self) -> None:
-        self._workers.stop()
+        self.workers.stop()
+
+
+class _Texts:
+    """The fields of strings. If no row has been seen, some are read when the first batch asks, where that is made."""
+
+    def __init__(self, survey: Survey, paths: frozenset[tree.Path] | None) -> None:
+        self._survey, self._paths = survey, paths
+
+    def __contains__(self, path: object) -> bool:
+        if self._paths is None:
+            self._paths = self._survey.beside(None).texts
+        return path in self._paths
+
+
+class _Fetcher(Dataset[Any]):
+    """Its items are whole batches, each asked for by its seed and rows. With `stacks`, the collate is the default."""
+
+    def __init__(self, dataset: Any, served: Any, collate: Collate, transform: Transform | None, stacks: bool) -> None:
+        self.dataset, self._served, self._collate, self._transform = dataset, served, collate, transform
+        self._gathers = stacks and _holds_tensors(served)
+        # Seeding takes as long as a small batch, and only a user's code draws.
+        draws = not (self._gathers or in_memory(served)) or collate.runs_user_code or transform is not None
+        self._seeded = Seeded(apart=True) if draws else None
+
+    def __getitem__(self, task: tuple[int, list[int]]) -> Any:
+        seed, rows = task
+        if self._seeded is None:
+            return self._batch(rows)
+        if self._transform is None:
+            return self._seeded(seed, self._batch, rows)
+        return self._seeded(seed, seeded_on, None, seed, self._batch, rows)
+
+    def _batch(self, rows: list[int]) -> Any:
+        try:
+            batch = _gathered(self._served, rows) if self._gathers else self._collated(fetch(self._served, rows), rows)
+            return transformed(batch, self._transform)
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError(f"The dataset, collate or transform raised StopIteration on the rows {rows}.") from error
+
+    def _collated(self, samples: Any, rows: list[int]) -> Any:
+        function = self._collate.function if isinstance(self._collate, OwnCollate) else None
+        if function is None and (isinstance(samples, Mapping) or len(samples) != len(rows)):
+            raise TypeError(
+                f"The dataset's __getitems__ gave a {type(samples).__name__} of {len(samples)} for {len(rows)} rows. "
+                "Return one sample per row or, for a ready batch, pass a collate function that returns its argument."
+            )
+        try:
+            return (function or self._collate)(samples)
+        except Exception as error:
+            absent = (
+                [row for row, each in zip(rows, samples, strict=False) if each is None] if type(samples) is list else []
+            )
+            error.add_note(f"Row {absent[0]} is None." if absent else f"The samples are, in order, the rows {rows}.")
+            raise
+
+
+def _holds_tensors(dataset: Any) -> bool:
+    """Whether the rows are those of plain tensors. A subclass may read them in any way."""
+    if type(dataset) is Subset:
+        return _holds_tensors(dataset.dataset)
+    return type(dataset) is TensorDataset and all(
+        type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested for tensor in dataset.tensors
+    )
+
+
+def _gathered(dataset: Any, rows: list[int]) -> tuple[Tensor, ...]:
+    while type(dataset) is Subset:
+        indices, dataset = dataset.indices, dataset.dataset
+        rows = [int(indices[row]) for row in rows]
+    index = torch.from_numpy(np.array(rows))
+    return tuple(tensor[index].contiguous() for tensor in dataset.tensors)

@@ -16,8 +16,8 @@ from batchloom.columns.column import Column, Dense, Picked
 from batchloom.columns.gather import row_blocks
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Rows
-from batchloom.loaders.keys import read_rows
-from batchloom.sampling.keys import digest
+from batchloom.sampling.keys import digest, read_each
+from batchloom.sampling.randomness import Seeded
 
 _BLOCK_BYTES = 1 << 20
 _BLOCKS = 256  # of a larger column, so many evenly spaced blocks are hashed
@@ -41,7 +41,7 @@ def describe_columns(dataset: Any) -> dict[str, str]:
 
 
 def describe_first_row(dataset: Any) -> dict[str, str]:
-    fields = {field.where: field.items[0] for field in split_fields(read_rows(dataset, [0])).values()}
+    fields = {field.where: field.items[0] for field in split_fields(Seeded()(0, read_each, dataset, [0])).values()}
     return {
         "shapes": _short([f"{where} {list(getattr(value, 'shape', ()))}" for where, value in fields.items()]),
         "dtypes": _short([str(getattr(value, "dtype", type(value).__name__)) for value in fields.values()]),

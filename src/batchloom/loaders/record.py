@@ -2,15 +2,15 @@
 
 import ast
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from batchloom._options import Options, Structure, differences, parameters, structure, take_apart
+from batchloom.collate.base import Collate
 from batchloom.loaders.fingerprint import describe_columns, quick_hash
+from batchloom.loaders.shapes import Shapes
 from batchloom.sampling.keys import digest
 from batchloom.sampling.plan import Plan
-
-if TYPE_CHECKING:
-    from batchloom.loaders.base import Loader
+from batchloom.sampling.plan_sampler import PlanSampler
 
 VERSION = 2
 
@@ -21,9 +21,20 @@ _DEFAULTS = {"replacement": True, "transform": None}  # of entries that earlier 
 _FLAT_IN_VERSION_1 = {"rows", "keys", "weights", "shuffle", "seed", "world_size", "shapes", "dtypes", "subset"}
 
 
-def make_record(loader: "Loader") -> Record:
+class Subject(NamedTuple):
+    """The parts of a loader that its batches depend on."""
+
+    sampler: PlanSampler
+    dataset: Any
+    shapes: Shapes
+    collate: Collate
+    transform: Any
+    splits_rows: bool
+
+
+def make_record(subject: Subject) -> Record:
     """Return everything but the epoch and the values that the batches depend on."""
-    planner = loader.sampler.planner
+    planner = subject.sampler.planner
     return {
         "version": VERSION,
         "rows": planner.rows,
@@ -32,26 +43,26 @@ def make_record(loader: "Loader") -> Record:
         "shuffle": planner.shuffle,
         "seed": planner.job.seed,
         "world_size": planner.job.world_size,
-        **{name: structure(value) for name, value in _objects(loader).items()},
-        **describe_columns(loader.dataset),
+        **{name: structure(value) for name, value in _objects(subject).items()},
+        **describe_columns(subject.dataset),
     }
 
 
-def with_contents(record: Record, loader: "Loader", plan: Plan) -> Record:
+def with_contents(record: Record, subject: Subject, plan: Plan) -> Record:
     """Add what only matters in mid-epoch. The values are hashed anew each time, as they may have been edited."""
-    return {**record, "values": quick_hash(loader.dataset), "order": order_hash(plan)}
+    return {**record, "values": quick_hash(subject.dataset), "order": order_hash(plan)}
 
 
 def order_hash(plan: Plan) -> str:
     return digest(plan.order, plan.bounds)
 
 
-def read_record(stored: Mapping[str, Any], loader: "Loader") -> Record:
+def read_record(stored: Mapping[str, Any], subject: Subject) -> Record:
     """Return a stored record in today's form, with each option that it lacks at its default."""
     if stored.get("version", 1) > VERSION:
         raise ValueError(f"The state's record has version {stored['version']}, not {VERSION}. Upgrade batchloom.")
-    record = _DEFAULTS | (dict(stored) if "version" in stored else _from_version_1(stored, loader))
-    return record | {name: _completed(record[name], value) for name, value in _objects(loader).items()}
+    record = _DEFAULTS | (dict(stored) if "version" in stored else _from_version_1(stored, subject))
+    return record | {name: _completed(record[name], value) for name, value in _objects(subject).items()}
 
 
 def compare(old: Record, new: Record) -> list[Change]:
@@ -65,11 +76,11 @@ def compare(old: Record, new: Record) -> list[Change]:
     return [(name, _spelled(was), _spelled(now)) for name, was, now in changes]
 
 
-def _objects(loader: "Loader") -> dict[str, Any]:
+def _objects(subject: Subject) -> dict[str, Any]:
     return {
-        "sampler": loader.sampler.planner.strategy,
-        "collate": loader.fitting.collate,
-        "transform": loader.transform,
+        "sampler": subject.sampler.planner.strategy,
+        "collate": subject.collate,
+        "transform": subject.transform,
     }
 
 
@@ -97,11 +108,11 @@ def _spelled(value: Structure) -> Any:
     return f"{value['kind']}({options})" if options else value["kind"]
 
 
-def _from_version_1(stored: Mapping[str, Any], loader: "Loader") -> Record:
+def _from_version_1(stored: Mapping[str, Any], subject: Subject) -> Record:
     """Version 1 spelled options as Python, and put the strategy's among the other entries."""
     record = {name: value for name, value in stored.items() if name in {*_FLAT_IN_VERSION_1, "values", "order"}}
     options = {name: _parsed(text) for name, text in stored.items() if name not in {*record, "sampler", "collate"}}
-    collate = loader.fitting.collate
+    collate = subject.collate
     # A user's subclass may spell itself in any way.
     as_before = stored["collate"] == repr(collate)
     return record | {

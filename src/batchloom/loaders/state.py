@@ -2,23 +2,33 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from batchloom.loaders.fingerprint import quick_hash
-from batchloom.loaders.record import Change, Record, compare, make_record, order_hash, read_record, with_contents
+from batchloom.loaders.record import (
+    Change,
+    Record,
+    Subject,
+    compare,
+    make_record,
+    order_hash,
+    read_record,
+    with_contents,
+)
+from batchloom.loaders.shapes import sizing_of
 from batchloom.sampling.cursor import Place
+from batchloom.sampling.keys import digest
 from batchloom.sampling.planner import Leg
-
-if TYPE_CHECKING:
-    from batchloom.loaders.base import Loader
 
 STATE_VERSION = 1
 
 State = Mapping[str, Any]
 
 
-def state_at(loader: "Loader", place: Place) -> dict[str, Any]:
-    sampler, (epoch, done, legs) = loader.sampler, place
+def state_at(subject: Subject, place: Place) -> dict[str, Any]:
+    sampler, (epoch, done, legs) = subject.sampler, place
     state: dict[str, Any] = {
         "version": STATE_VERSION,
         "epoch": epoch,
@@ -27,36 +37,43 @@ def state_at(loader: "Loader", place: Place) -> dict[str, Any]:
         "epoch_is_set": sampler.cursor.pinned,
     }
     if legs and done < state["batches"]:
-        state |= {"legs": [leg._asdict() for leg in legs], "first_step": sampler.first_step(epoch, legs)}
-    record = make_record(loader)
+        state |= {"legs": list(map(_stored, legs)), "first_step": sampler.first_step(epoch, legs)}
+    record = make_record(subject)
     if _in_mid_epoch(state):
-        record = with_contents(record, loader, sampler.planner.plan(epoch, legs))
+        record = with_contents(record, subject, sampler.planner.plan(epoch, legs))
     return {**state, "record": record}
 
 
-def place_of(state: State, loader: "Loader") -> Place:
+def place_of(state: State, subject: Subject) -> Place:
     """Return where to go on. In mid-epoch, other ranks or sizes get a new plan, and any other change is refused."""
     check_version(state)
-    sampler, epoch = loader.sampler, state["epoch"]
+    sampler, epoch = subject.sampler, state["epoch"]
     if not _in_mid_epoch(state):
         return Place(epoch, sampler.steps(epoch) if state["done"] else 0)
-    saved, planner = read_record(state["record"], loader), sampler.planner
-    order, now = saved.pop("order"), make_record(loader) | {"values": quick_hash(loader.dataset, saved["values"])}
+    saved, planner = read_record(state["record"], subject), sampler.planner
+    order, now = saved.pop("order"), make_record(subject) | {"values": quick_hash(subject.dataset, saved["values"])}
     resizable = {"world_size", *planner.strategy.sizes, *_following_sizes(saved, now)}
-    if loader.fitting.splits_rows:  # other packs make other rows
+    if subject.splits_rows:  # other packs make other rows
         resizable.discard("pack_length")
+    same_key = _former_key(saved["keys"], subject) if saved["keys"] != now["keys"] else None
     changes = compare(saved, now)
-    if refused := [change for change in changes if change[0] not in resizable]:
+    if refused := [
+        change for change in changes if change[0] not in resizable and (change[0] != "keys" or same_key is None)
+    ]:
         raise _refusal(state, refused)
 
     legs = tuple(Leg(**leg) for leg in state.get("legs", ()))
     sizes = {name: value for name, value in saved["sampler"]["options"].items() if name in planner.strategy.sizes}
     last = Leg(saved["world_size"], sizes, state["done"] - state.get("first_step", 0))
-    order_now = order_hash((planner.resized(last) if changes else planner).plan(epoch, legs))
-    if order != order_now:
-        raise _refusal(state, [("the order of batches", order, order_now)])
-    if not changes:
+    resized = any(name != "keys" for name, _, _ in changes)
+    order_now = order_hash((planner.resized(last) if resized else planner).plan(epoch, legs))
+    if order == order_now and not resized:
         return Place(epoch, state["done"], legs)
+    if order != order_now:  # an earlier release may have planned it, by rules that were since corrected
+        *former, last = (leg._replace(cuts_freely=True, same_key=same_key) for leg in (*legs, last))
+        if order != order_hash(planner.resized(last).plan(epoch, legs := tuple(former))):
+            raise _refusal(state, [("the order of batches", order, order_now)])
+        changes.append(("the rule for keys or for evening ranks", "that of batchloom 0.1", "corrected"))
     legs = (*legs, last)
     first = sampler.first_step(epoch, legs)
     warnings.warn(
@@ -65,6 +82,22 @@ def place_of(state: State, loader: "Loader") -> Place:
         stacklevel=3,
     )
     return Place(epoch, first, legs)
+
+
+def _stored(leg: Leg) -> dict[str, Any]:
+    return {name: value for name, value in leg._asdict().items() if value is not Leg._field_defaults.get(name, leg)}
+
+
+def _former_key(stored: str | None, subject: Subject) -> int | None:
+    """Return the one key that batchloom 0.1 gave to all rows, if that is what a record's digest is of."""
+    if subject.shapes.default is None:
+        return None
+    for path, shape in subject.shapes.fields.items():
+        length = int(shape.lengths[0])
+        for key in {length, min(length, sizing_of(subject.collate, path).max_length or length)}:
+            if shape.sizes and not shape.length_varies and digest(np.full(len(subject.dataset), key)) == stored:
+                return key
+    return None
 
 
 def check_version(state: State) -> None:

@@ -1,29 +1,26 @@
 """`TensorLoader`: whole batches gathered from columns."""
 
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 from weakref import WeakSet
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from batchloom._checks import integer
+from batchloom._checks import integer, warn
 from batchloom.collate.base import Collate, Reader
 from batchloom.collate.group import CollateLike
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
 from batchloom.columns.rows import Rows, columns_of, columns_to
-from batchloom.columns.tables import warn_of_other_order
-from batchloom.loaders.base import Loader, SamplerLike
+from batchloom.columns.tables import is_a, warn_of_other_order
+from batchloom.loaders.base import Loader, SamplerLike, Transform, transformed
 from batchloom.loaders.fingerprint import hash_values
-from batchloom.loaders.keys import find_keys
-from batchloom.loaders.prefetch import Ahead
-from batchloom.loaders.transfer import pin, to_device
-from batchloom.loaders.transform import Transform, transformed
-from batchloom.sampling.cursor import Place
+from batchloom.loaders.transfer import Ahead, pin, to_device
+from batchloom.loaders.workers import Workers
 from batchloom.sampling.keys import PerRow, digest
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.randomness import Seeded, seeded_on
@@ -105,6 +102,7 @@ class TensorLoader(Loader):
             world_size=world_size,
             training=training,
             pin_memory=pin_memory,
+            workers=Workers(),
         )
         if keys is not None or weights is not None:
             warn_of_other_order(data, keys=keys, weights=weights)
@@ -114,26 +112,25 @@ class TensorLoader(Loader):
             raise ValueError(f"device is {device!r}. Give a torch device, such as 'cuda' or 'cuda:1'.") from None
         self._leaves = tree.leaves(data)  # kept, so that no later column takes the id of one of these
         read = self._read  # checks the columns against the collate
-        if self.fitting.collate.needs_equal_lengths:  # and this, that the plan's batches can be stacked
+        if self.collate.needs_equal_lengths:  # and this, that the plan's batches can be stacked
             plan = self.sampler.planner.plan(0)
             read(Selection(plan.order, plan.bounds))
         if self._prefetch:
             self._check_prefetch()
-        if training is not False:  # so that a DataModule says it once, and not for each split
+        if training is not False:
             self._warn_of_slow_collate()
 
     def _warn_of_slow_collate(self) -> None:
-        for part in self.fitting.collate.parts():
+        for part in self.collate.parts():
             if part.runs_user_code and type(part).from_columns is Collate.from_columns:
-                warnings.warn(
+                warn(
                     f"The collate {part!r} takes samples, so rows are read one by one, which is many times slower than "
-                    "whole batches. To change or augment batches, give a function of the whole batch as transform=.",
-                    stacklevel=3,
+                    "whole batches. To change or augment batches, give a function of the whole batch as transform=."
                 )
                 return
 
     def _check_prefetch(self) -> None:
-        if self.fitting.collate.runs_user_code:
+        if self.collate.runs_user_code:
             self._prefetch = 0
             warnings.warn(
                 "prefetch has no effect with a collate of your own: in a thread, its random draws would mix with the "
@@ -151,40 +148,46 @@ class TensorLoader(Loader):
 
     @cached_property
     def _read(self) -> Reader:
-        data, device = self.fitting.served.data, self._device
+        data, device = self.served.data, self._device
         if device is not None and not self._copies_batches:
             data = columns_to(data, device)
-        return self.fitting.collate.reader(data)
+        return self.collate.reader(data)
 
-    def look_for_keys(self, strategy: Strategy) -> np.ndarray | None:
-        # Even if the strategy needs none: they are free, and serve reports.
-        return find_keys(self.dataset, self.key_for(strategy.key))
+    def wants_keys(self, strategy: Strategy) -> bool:
+        return True  # they are free, and serve reports
 
-    def outline(self, data: Any, keys_given: bool) -> Any:
-        columns = [
-            (path, id(leaf), len(leaf), getattr(leaf, "shape", None)) for path, leaf in tree.leaves(data).items()
+    def outline(self, data: Any) -> tuple[Any, Any]:
+        key, leaves = self.survey.key, tree.leaves(data)
+        scans = any(map(callable, key if isinstance(key, tuple) else [key]))
+        same = [(path, id(leaf)) for path, leaf in leaves.items()] == [
+            (p, id(leaf)) for p, leaf in self._leaves.items()
         ]
-        if [column[:2] for column in columns] != [(path, id(leaf)) for path, leaf in self._leaves.items()]:
-            return None
-        key = self.key_for(self.fitting.strategy.key)
-        if any(map(callable, key if isinstance(key, tuple) else [key])):
-            return columns, hash_values(self.dataset)
-        keys = None if keys_given else find_keys(self.dataset, key)
-        return columns, None if keys is None else digest(keys)
+        # A frame stays the same object when one of its columns is replaced.
+        if not same or any(is_a(leaf, "pandas.DataFrame", "polars.DataFrame") for leaf in leaves.values()):
+            return object(), hash_values(Rows(data)) if scans else object()
+        if scans:
+            found: Any = hash_values(self.dataset)
+        else:
+            found = None if (keys := self.survey.with_keys().keys) is None else digest(keys)
+        return (
+            [(len(leaf), getattr(leaf, "shape", None)) for leaf in leaves.values()],
+            found,
+        ), found if scans else object()
 
-    def batches(self, plan: Plan, place: Place) -> Iterable[Any]:
+    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
         batches: Iterator[Any] = self._read(Selection(plan.order, plan.bounds))
         device = self._device or self._home()
         if self._copies_batches and device is not None:
             batches = map(partial(to_device, device=device), map(pin, batches) if self.pins else batches)
-        calls_user = self.transform is not None or self.fitting.collate.runs_user_code
+        calls_user = self.transform is not None or self.collate.runs_user_code
         pins = self.pins and not self._copies_batches
         if pins and not calls_user:
             batches = map(pin, batches)
         if self._prefetch:
             self._passes.add(ahead := Ahead(batches, self._prefetch, device))
+            cleanup.callback(ahead.stop)
             batches = iter(ahead)
-        return self._through_users_code(batches, place, device, pins) if calls_user else batches
+        return self._through_users_code(batches, seeds(), device, pins) if calls_user else batches
 
     def _home(self) -> torch.device | None:
         """Return the accelerator that holds columns, if any does."""
@@ -192,7 +195,7 @@ class TensorLoader(Loader):
         return next((device for device in devices if device.type != "cpu"), None)
 
     def _through_users_code(
-        self, batches: Iterator[Any], place: Place, device: torch.device | None, pins: bool
+        self, batches: Iterator[Any], seeds: list[int], device: torch.device | None, pins: bool
     ) -> Iterator[Any]:
         """This runs in the loop's own thread, as the global generators are shared by all."""
 
@@ -200,13 +203,9 @@ class TensorLoader(Loader):
             return transformed(next(batches), self.transform)
 
         seeded = Seeded(apart=True)
-        try:
-            for seed in self.seeds(place):
-                batch = seeded(seed, seeded_on, device, seed, following)
-                yield pin(batch) if pins else batch
-        finally:
-            if isinstance(batches, Generator):  # an error's traceback would keep its thread
-                batches.close()
+        for seed in seeds:
+            batch = seeded(seed, seeded_on, device, seed, following)
+            yield pin(batch) if pins else batch
 
     def release(self) -> None:
         for ahead in self._passes:

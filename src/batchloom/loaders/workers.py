@@ -1,12 +1,18 @@
-"""Reading a dataset's batches in the workers of a torch DataLoader."""
+"""Reading a dataset in the workers of a torch DataLoader.
 
-import copy
+Note [Rows are read in workers]: a dataset that opens its file at the first read would hand that handle to every worker
+forked later, and they would move each other's offset. So with workers, this process never reads a row.
+"""
+
+import pickle
+import random
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,10 +21,17 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from batchloom._checks import flag, integer, optional_integer
 from batchloom.columns.arrays import host_view
-from batchloom.loaders.fetcher import Task
 from batchloom.loaders.transfer import pin
+from batchloom.sampling.keys import row_blocks_of, samples_of, scan_blocks, with_progress
+from batchloom.sampling.randomness import Seeded, seed_globals
+
+T = TypeVar("T")
 
 _PIPE_BYTES = 256 * 1024
+
+
+def in_memory(dataset: Any) -> bool:
+    return type(dataset) in (list, tuple)
 
 
 class Workers:
@@ -26,11 +39,11 @@ class Workers:
 
     def __init__(
         self,
-        count: int,
-        persistent: bool,
-        prefetch_factor: int | None,
-        context: Any,
-        init: Callable[[int], None] | None,
+        count: int = 0,
+        persistent: bool = False,
+        prefetch_factor: int | None = None,
+        context: Any = None,
+        init: Callable[[int], None] | None = None,
     ) -> None:
         self.count = integer("num_workers", count, 0)
         self._options: dict[str, Any] = {
@@ -48,21 +61,56 @@ class Workers:
             raise ValueError(f"multiprocessing_context is {context!r}. Give one of {methods}.")
         self._idle: DataLoader[Any] | None = None
 
-    @property
-    def forks(self) -> bool:
-        """Whether workers inherit this process's objects, and need no pickle of them."""
+    def scan(
+        self, dataset: Any, function: Callable[[list[Any], list[int]], T], rows: np.ndarray | None = None
+    ) -> list[T]:
+        """Return what `scan_blocks` does, so that no plan depends on the number of workers.
+
+        A dataset that draws random numbers is therefore read by one worker, in which the draws follow each other.
+        """
+        if not self.count or in_memory(dataset):
+            return scan_blocks(dataset, function, rows)
+        blocks = row_blocks_of(dataset, rows)
+
+        def results(count: int, function: Any) -> Any:
+            reader = _BlockReader(dataset, function, in_turn=count == 1)
+            return closing(self._one_pass(count).run(reader, enumerate(blocks), False))
+
+        if not self._can_send(function):  # then the samples come to it
+            with results(1, _as_they_are) as read:
+                return Seeded()(0, with_progress, (function(*each) for each in read), blocks)
+        if self.count > 1 and len(blocks) > 2:
+            with results(self.count, function) as read:
+                if len(found := with_progress(iter(lambda: next(read, None), None), blocks)) == len(blocks):
+                    return found
+        with results(1, function) as read:
+            return with_progress(read, blocks)
+
+    def call(self, function: Callable[[], T], dataset: Any) -> T:
+        """Call a function that reads rows of the dataset."""
+        if not self.count or in_memory(dataset):
+            return function()
+        [result] = self._one_pass(1).run(_Caller(dataset, function), [0], False)
+        return result
+
+    def _one_pass(self, count: int) -> "Workers":
+        workers = Workers(count)
+        workers._options = {**self._options, "persistent_workers": False}
+        return workers
+
+    def _can_send(self, function: Any) -> bool:
+        """Workers that are not forked get a function by pickle, which a lambda does not survive."""
         context = self._options["multiprocessing_context"]
         method = context.get_start_method() if isinstance(context, BaseContext) else context
         default = torch.multiprocessing.get_start_method(allow_none=True)
-        return (method or default or torch.multiprocessing.get_all_start_methods()[0]) == "fork"
+        try:
+            if (method or default or torch.multiprocessing.get_all_start_methods()[0]) != "fork":
+                pickle.dumps(function)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return False
+        return True
 
-    def for_one_pass(self) -> "Workers":
-        """Return the same options, for workers that end with their pass."""
-        other = copy.copy(self)
-        other._options = {**self._options, "persistent_workers": False}
-        return other
-
-    def run(self, fetcher: Dataset[Any], tasks: Iterable[Task], pinned: bool) -> Generator[Any, None, None]:
+    def run(self, fetcher: Dataset[Any], tasks: Iterable[Any], pinned: bool) -> Generator[Any, None, None]:
         """Yield `fetcher[task]` for each task. In a worker, the user's code sees `fetcher.dataset` as its dataset."""
         # A pass takes the workers for itself: a second one at the same time would restart them under the first.
         loader, self._idle = self._idle, None
@@ -75,7 +123,7 @@ class Workers:
                 None,
                 sampler=_Tasks(),
                 num_workers=self.count,
-                collate_fn=_Box,
+                collate_fn=_Sealed,
                 pin_memory=pinned,
                 generator=generator,
                 **options,
@@ -102,10 +150,48 @@ class Workers:
 
 
 class _Tasks:
-    tasks: Iterable[Task] = ()
+    tasks: Iterable[Any] = ()
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.tasks)
+
+
+class _BlockReader(Dataset[Any]):
+    """Its items are what a function finds in blocks of rows or, unless read `in_turn`, None if chance had a part."""
+
+    def __init__(self, dataset: Any, function: Callable[[list[Any], list[int]], Any], in_turn: bool) -> None:
+        self.dataset, self._function, self._in_turn = dataset, function, in_turn
+
+    def __getitem__(self, task: tuple[int, Sequence[int]]) -> Any:
+        number, rows = task[0], list(task[1])
+
+        def read() -> Any:
+            return self._function(samples_of(self.dataset, rows), rows)
+
+        if self._in_turn:
+            if not number:
+                seed_globals(0, apart=False)
+            return read()
+        found, draws = Seeded()(0, lambda: (read(), _next_draws()))
+        # The first block is read twice, as the dataset may have a generator of its own.
+        repeats = draws == Seeded()(0, _next_draws) and (number or pickle.dumps(found) == pickle.dumps(read()))
+        return found if repeats else None
+
+
+def _next_draws() -> tuple[float, ...]:
+    return torch.rand((), dtype=torch.float64, device="cpu").item(), np.random.random(), random.random()
+
+
+def _as_they_are(samples: list[Any], rows: list[int]) -> tuple[list[Any], list[int]]:
+    return samples, rows
+
+
+class _Caller(Dataset[Any]):
+    def __init__(self, dataset: Any, function: Callable[[], Any]) -> None:
+        self.dataset, self._function = dataset, function
+
+    def __getitem__(self, task: int) -> Any:
+        return self._function()
 
 
 class _Box:
@@ -117,8 +203,15 @@ class _Box:
     def pin_memory(self) -> "_Box":
         return _Box(pin(self.batch))
 
+
+class _Sealed:
+    """A batch on its way from a worker. It is pickled at once: the queue's thread would swallow an error, and hang."""
+
+    def __init__(self, batch: Any) -> None:
+        self._sent = bytes(_ByValue.dumps(batch))
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unbox, (bytes(_ByValue.dumps(self.batch)),)
+        return _unbox, (self._sent,)
 
 
 def _unbox(sent: bytes) -> _Box:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 from batchloom.sampling.planner import Legs
@@ -88,10 +89,11 @@ class Cursor:
             self._next += 1 + (self._passed_over if self._resuming else 0)
         return epoch
 
-    def walk(self, batches_from: Callable[[Place], Iterable[Any]]) -> Iterator[Any]:
+    def walk(self, batches_from: Callable[[Place, ExitStack], Iterable[Any]]) -> Iterator[Any]:
         """Yield the batches of one pass, and keep its place. Nothing happens before the first is asked for."""
         if self.driver is not None and self.driver.active:
-            yield from batches_from(self.driver.begin_pass())
+            with ExitStack() as cleanup:
+                yield from batches_from(self.driver.begin_pass(), cleanup)
             return
         resumed = self.place if self._resuming else None
         epoch = self.take_epoch()
@@ -100,9 +102,10 @@ class Cursor:
         self._resuming, self._place, self._last = False, start, this
         self._open.append(this)
         try:
-            for done, batch in enumerate(batches_from(start), start.done + 1):
-                self._place, self._last = (epoch, done, start.legs), this
-                yield batch
+            with ExitStack() as cleanup:
+                for done, batch in enumerate(batches_from(start, cleanup), start.done + 1):
+                    self._place, self._last = (epoch, done, start.legs), this
+                    yield batch
             self._place, self._last = None, this
         finally:
             if this in self._open:

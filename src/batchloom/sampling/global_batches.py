@@ -1,6 +1,5 @@
 """`GlobalBatches`: random optimizer steps, each cut by length into its ranks' and accumulation's batches."""
 
-from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -10,9 +9,8 @@ from batchloom._spans import offsets_of, round_up
 from batchloom.sampling.buckets import permutation
 from batchloom.sampling.keys import Key, check_key
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.planner import Planner
 from batchloom.sampling.strategies import checked_lengths, optional_size, size
-from batchloom.sampling.strategy import Grouping, Job, Multiple, Rng, Strategy
+from batchloom.sampling.strategy import Grouping, Job, Rng, Setting, Strategy
 
 _BISECTIONS = 16  # which bring the largest cost of a step to within 0.002% of the least possible
 _STEPS_AT_ONCE, _ROWS_AT_ONCE = 256, 1 << 18  # enough to be worth each call to numpy, in little memory
@@ -27,7 +25,7 @@ class GlobalBatches(Strategy):
     Args:
         step_rows: The most rows of an optimizer step, over all ranks. Steps differ by at most one row.
         accumulate: How many batches each rank takes a step. A DataModule takes it from the Trainer; else None means 1.
-        key: The field or function that gives each row's length. By default the first sequence, if there is one.
+        key: The field or function that gives each row's length. By default the first length that varies, if any.
         drop_last: Whether to leave rows out of each epoch so that every step has exactly `step_rows`.
 
     >>> from batchloom import PlanSampler
@@ -37,9 +35,8 @@ class GlobalBatches(Strategy):
 
     needs_keys = False
     looks_for_keys = True
-    budgets_keys = True
+    key_kind = "size"
     keeps_order = True
-    narrow_keys = True
     sizes = ("step_rows", "accumulate")
 
     _padded = True
@@ -78,24 +75,19 @@ class GlobalBatches(Strategy):
 
     positions = costs
 
-    def for_collate(self, padded: bool, round_to: Multiple) -> Self:
-        return super().for_collate(padded, round_to).replace(_padded=padded)
-
-    def for_trainer(self, accumulate: int) -> Self:
-        if self.accumulate not in (None, accumulate):
+    def bind(self, setting: Setting) -> Self:
+        if setting.accumulate is not None and self.accumulate not in (None, setting.accumulate):
             raise OptionError(
                 f"GlobalBatches has accumulate={self.accumulate}, but the Trainer has accumulate_grad_batches="
-                f"{accumulate}. Leave accumulate out: the DataModule takes it from the Trainer.",
+                f"{setting.accumulate}. Leave accumulate out: the DataModule takes it from the Trainer.",
                 "accumulate",
             )
-        return self.replace(accumulate=accumulate)
-
-    def for_evaluation(self, training: Callable[[], Planner | None]) -> Self:
-        if (planner := training()) is None:
-            return self.replace(drop_last=False)
-        plan, lengths = planner.plan(0), planner.lengths
-        tokens = 0.0 if lengths is None else float(lengths[plan.order].sum())
-        return self.replace(drop_last=False, _training_batch=(len(plan.order) / len(plan), tokens / len(plan)))
+        said = {
+            "accumulate": setting.accumulate,
+            "_padded": setting.padded,
+            "_training_batch": setting.training_batch(),
+        }
+        return super().bind(setting).replace(**{name: value for name, value in said.items() if value is not None})
 
     def with_batch_size(self, batch_size: int) -> Self:
         raise OptionError(

@@ -1,9 +1,9 @@
 """Keys and weights: the one value per row that a plan is made from."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,9 @@ OneKey = Callable[[Any], Any] | str | int
 Key = OneKey | tuple[OneKey, ...]
 PerRow = Sequence[Any] | np.ndarray | Tensor  # one value for each row
 
-SCAN_BLOCK = 64
+T = TypeVar("T")
+
+_SCAN_BLOCK = 64
 _NARROW_KEYS = 2**30  # below this, a key can be rounded up within 32 bits
 
 
@@ -122,10 +124,8 @@ def _fails(function: Callable[[Any], Any], argument: Any) -> bool:
     return False
 
 
-def keys_of_rows(dataset: Any, function: Callable[[Any], Any], rows: list[int]) -> list[Any]:
-    samples = fetch(dataset, rows)
-    if not isinstance(samples, list):  # this __getitems__ gives a ready batch
-        samples = read_each(dataset, rows)
+def keys_of_samples(function: Callable[[Any], Any], samples: Sequence[Any], rows: list[int]) -> list[Any]:
+    """Apply a function to the samples of these rows. An error names its row."""
     keys: list[Any] = []
     try:
         for sample in samples:
@@ -136,28 +136,39 @@ def keys_of_rows(dataset: Any, function: Callable[[Any], Any], rows: list[int]) 
     return keys
 
 
-def scan(dataset: Any, function: Callable[[Any], Any], rows: np.ndarray | None = None) -> np.ndarray:
-    """Read a dataset, or some of its rows, and return their keys."""
+def samples_of(dataset: Any, rows: list[int]) -> list[Any]:
+    samples = fetch(dataset, rows)
+    return samples if isinstance(samples, list) else read_each(dataset, rows)  # else __getitems__ gave a ready batch
+
+
+def row_blocks_of(dataset: Any, rows: np.ndarray | None = None) -> list[Sequence[int]]:
     chosen = range(len(dataset)) if rows is None else rows.tolist()
-    blocks = (keys_of_rows(dataset, function, block) for block in scan_blocks(chosen))
-    # Seeded, so that every rank and every restart finds the same keys in a dataset that augments at random.
-    return Seeded()(0, collect_keys, blocks, len(chosen))
+    return [chosen[start : start + _SCAN_BLOCK] for start in range(0, len(chosen), _SCAN_BLOCK)]
 
 
-def scan_blocks(rows: Sequence[int]) -> Iterator[list[int]]:
-    return (list(rows[start : start + SCAN_BLOCK]) for start in range(0, len(rows), SCAN_BLOCK))
-
-
-def collect_keys(blocks: Iterable[list[Any]], total: int) -> np.ndarray:
-    """Join the keys of blocks of rows. A scan that takes a while shows its progress."""
+def with_progress(results: Iterable[T], blocks: list[Sequence[int]]) -> list[T]:
+    """Collect what is found in each block of rows. A scan that takes a while shows its progress."""
     from tqdm.auto import tqdm
 
-    keys: list[Any] = []
-    with tqdm(total=total, desc="Reading keys", unit="row", delay=0.5) as progress:
-        for block in blocks:
-            keys += block
+    found = []
+    with tqdm(total=sum(map(len, blocks)), desc="Reading keys", unit="row", delay=0.5) as progress:
+        for result, block in zip(results, blocks, strict=False):
+            found.append(result)
             progress.update(len(block))
-    return as_keys(keys)
+    return found
+
+
+def scan_blocks(dataset: Any, function: Callable[[list[Any], list[int]], T], rows: np.ndarray | None = None) -> list[T]:
+    """Read a dataset, or some of its rows, and return `function(samples, rows)` for each block of them."""
+    blocks = row_blocks_of(dataset, rows)
+    results = (function(samples_of(dataset, block), block) for block in map(list, blocks))
+    # Seeded, so that every rank and every restart finds the same in a dataset that augments at random.
+    return Seeded()(0, with_progress, results, blocks)
+
+
+def scan(dataset: Any, function: Callable[[Any], Any]) -> np.ndarray:
+    """Read a dataset, and return the key that a function gives for each sample."""
+    return as_keys([key for block in scan_blocks(dataset, partial(keys_of_samples, function)) for key in block])
 
 
 def _plain(key: Any) -> Any:

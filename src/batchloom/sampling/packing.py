@@ -30,7 +30,7 @@ class Packing(Strategy):
     Args:
         pack_length: The positions of a pack.
         batch_size: The packs of a batch on each rank.
-        key: A field's name or position, or a function of a sample. By default the length of the first sequence.
+        key: A field's name or position, or a function of a sample. By default the first length that varies.
         costliest_first: Whether to open each epoch with a full batch, so that lack of memory shows at once.
         overflow: What becomes of a row that is longer than a pack. "truncate" keeps its start, and the report counts
             what is lost. "split" makes further rows of the rest, which repeat the fields that are not cut.
@@ -42,7 +42,7 @@ class Packing(Strategy):
 
     batch_size: int
     pack_length: int
-    narrow_keys = True
+    key_kind = "length"
     sizes = ("pack_length", "batch_size")
 
     def __init__(

@@ -1,5 +1,6 @@
-"""A plan: one epoch's batches, as a row order and batch boundaries."""
+"""A plan: one epoch's batches, as a row order and batch boundaries, and how it is made to fit several ranks."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -65,6 +66,13 @@ class Plan:
 
     def first(self, batches: int) -> "Plan":
         return Plan(self.order[: self.bounds[batches]], self.bounds[: batches + 1]) if batches < len(self) else self
+
+    def spread_first(self, batches: int) -> "Plan":
+        """Bring so many evenly spaced batches to the front, for a pass that will end after them."""
+        if not 0 < batches < len(self):
+            return self
+        spread = (2 * np.arange(batches) + 1) * len(self) // (2 * batches)
+        return self.select(np.append(spread, np.delete(np.arange(len(self)), spread)))
 
     def restricted_to(self, rows: np.ndarray) -> "Plan":
         """Return the plan of just these rows, each at most as often as it is listed. Emptied batches go."""
@@ -134,3 +142,45 @@ def _listed(batches: Iterable[Any], limit: int, maker: str) -> list[list[Any]]:
         if len(listed) > limit:
             raise ValueError(f"{maker} gave over {limit} batches. Make it end each epoch.")
     return listed
+
+
+def split_largest(plan: Plan, batches: int) -> Plan:
+    """Halve the largest batches until there are so many, or until all have one row."""
+    missing = min(batches, len(plan.order)) - len(plan)
+    if missing <= 0:
+        return plan
+    sizes = plan.sizes
+    largest = np.argsort(sizes, kind="stable")[-missing:]
+    heap = sorted(zip((-sizes[largest]).tolist(), (-plan.bounds[largest]).tolist(), strict=True))
+    cuts = []
+    for _ in range(missing):
+        size, start = (-number for number in heapq.heappop(heap))
+        half = (size + 1) // 2
+        cuts.append(start + half)
+        heapq.heappush(heap, (-half, -start))
+        heapq.heappush(heap, (half - size, -start - half))
+    return Plan(plan.order, np.sort(np.append(plan.bounds, cuts)))
+
+
+def repeat_rows(plan: Plan, batches: int) -> Plan:
+    """Add the first rows again, one to a batch, until there are so many batches."""
+    missing = batches - len(plan)
+    if missing <= 0:
+        return plan
+    order = np.append(plan.order, np.resize(plan.order, missing))
+    return Plan(order, offsets_of(np.append(plan.sizes, np.ones(missing, dtype=np.int64))))
+
+
+def deal(
+    plan: Plan, costs: np.ndarray, world_size: int, rng: np.random.Generator | None, costliest_first: bool
+) -> Plan:
+    """Put batches of like cost into the same step, so that no rank waits for another."""
+    by_cost = np.argsort(-costs, kind="stable")
+    whole = len(plan) - len(plan) % world_size
+    steps = by_cost[:whole].reshape(-1, world_size)
+    # Steps keep the places that the plan gave their batches, unless they are shuffled.
+    order = np.argsort(steps[:, 0]) if rng is None else rng.permutation(len(steps))
+    if costliest_first:
+        order = np.append(0, order[order != 0])
+    steps = steps[order] if rng is None else rng.permuted(steps[order], axis=1)
+    return plan.select(np.append(steps, by_cost[whole:]))

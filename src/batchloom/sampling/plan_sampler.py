@@ -1,24 +1,20 @@
 """`PlanSampler`: the public face of a planner and a cursor."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from numbers import Integral
 
 import numpy as np
-from torch import distributed
 from torch.utils.data import Sampler
 
-from batchloom._callers import accelerate_shares, calling_fetcher, calling_trainer
-from batchloom._checks import flag, integer
+from batchloom import hosts
+from batchloom._checks import flag, integer, warn
 from batchloom.sampling.cursor import Cursor, Place
 from batchloom.sampling.keys import PerRow, as_keys
-from batchloom.sampling.own_sampler import Batches, as_strategy
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.planner import Legs, Planner
+from batchloom.sampling.planner import Legs, Planner, PlanReport, report
 from batchloom.sampling.randomness import resolve_seed
-from batchloom.sampling.report import PlanReport, report
-from batchloom.sampling.strategy import Job, Strategy
+from batchloom.sampling.strategy import Batches, Job, Strategy, as_strategy
 from batchloom.sampling.weights import checked_weights
 
 
@@ -61,8 +57,8 @@ class PlanSampler(Sampler[list[int]]):
         world_size = 1 if world_size is None else world_size
         if self.rank >= integer("world_size", world_size):
             raise ValueError(f"rank is {rank}, but with world_size={world_size} it must be below {world_size}.")
-        adapted = copy.copy(as_strategy(strategy, weighted=weights is not None))
-        form = {"as_lengths": not adapted.matches_keys, "narrow": adapted.narrow_keys}
+        adapted = copy.copy(as_strategy(strategy, weights is not None, evaluates=training is False))
+        form = {"as_lengths": adapted.key_kind != "category", "narrow": adapted.key_kind != "unknown"}
         row_keys = None if isinstance(keys, Integral) else as_keys(keys, **form)
         rows = integer("The row count", keys, 0) if row_keys is None else len(row_keys)
         if rows < world_size:
@@ -86,7 +82,9 @@ class PlanSampler(Sampler[list[int]]):
         self.cursor = Cursor()
         self.planner.count(0)  # checks the keys against the strategy
         for caveat in self.planner.caveats():
-            warnings.warn(caveat, stacklevel=2)
+            warn(caveat)
+        self._told_of_evening = False
+        self._tell_of_evening(Place(0))
 
     @property
     def shuffle(self) -> bool:
@@ -108,9 +106,8 @@ class PlanSampler(Sampler[list[int]]):
     def __len__(self) -> int:
         if not self.planner.varies:
             return self.steps(0)
-        # A Trainer asks before it sets the epoch.
-        trainer = None if self.cursor.driven else calling_trainer()
-        return self.steps(self.cursor.epoch if trainer is None else trainer.current_epoch)
+        epoch = None if self.cursor.driven else hosts.epoch()
+        return self.steps(self.cursor.epoch if epoch is None else epoch)
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, so that an iterator which is never advanced does not use up an epoch.
@@ -138,46 +135,28 @@ class PlanSampler(Sampler[list[int]]):
 
     def remaining(self, place: Place) -> Plan:
         """Return this rank's batches from a place on."""
-        if calling_fetcher() is not None:
-            self._check_trainer(calling_trainer(), place.epoch)
-        else:
-            self._check_shares()
+        self._check_count(place.epoch)
+        hosts.warn_of_shares(self.world_size, may_be_forgotten=self._shares_unsaid and self.planner.job.training)
+        self._tell_of_evening(place)
         first = self.first_step(place.epoch, place.legs)
         plan = self.planner.plan(place.epoch, place.legs)
         if self.world_size > 1:
             plan = plan.select(np.arange(self.rank, len(plan), self.world_size))
-        return plan.skip(min(place.done - first, len(plan)))
+        plan = plan.skip(min(place.done - first, len(plan)))
+        return plan.spread_first(hosts.batches_taken(len(plan)))
 
     def _own(self, batches: int) -> int:
         return len(range(self.rank, batches, self.world_size))
 
-    def _check_shares(self) -> None:
-        shares = accelerate_shares()
-        if shares > 1 and self.world_size > 1:
-            warnings.warn(
-                f"This sampler takes one of {self.world_size} shares, and Accelerate divides that by {shares} again, "
-                "so most rows are never seen. Keep its DataLoader from prepare, or leave out rank and world_size.",
-                stacklevel=2,
-            )
-        ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
-        if ranks > 1 and shares == 1 and self._shares_unsaid and self.planner.job.training:
-            warnings.warn(
-                f"This loader gives all rows to each of the job's {ranks} processes. Build it with this process's "
-                "rank= and world_size=. If each is to get all rows, give world_size=1.",
-                stacklevel=2,
-            )
+    def _tell_of_evening(self, place: Place) -> None:
+        if not self._told_of_evening and (caveat := self.planner.caveat_of_evening(place.epoch, place.legs)):
+            self._told_of_evening = True
+            warn(caveat, topic="evening")
 
-    def _check_trainer(self, trainer: object, epoch: int) -> None:
+    def _check_count(self, epoch: int) -> None:
         count, first = self.planner.count(epoch), self.planner.count(0)
-        if count != first and getattr(trainer, "reload_dataloaders_every_n_epochs", 1) != 1:
+        if count != first and hosts.reads_length_once():
             raise ValueError(
                 f"{self.planner.strategy!r} gave {count} batches in epoch {epoch}, but {first} in epoch 0. A Trainer "
                 "reads the count once. Set Trainer(reload_dataloaders_every_n_epochs=1), or keep it constant."
-            )
-        shares = getattr(trainer, "distributed_sampler_kwargs", None)
-        if shares and shares["num_replicas"] > 1 and self.world_size == 1:
-            warnings.warn(
-                f"This loader gives all rows to each of the Trainer's {shares['num_replicas']} ranks. Use one of "
-                "batchloom's DataModules, or build it with rank=trainer.global_rank and world_size=trainer.world_size.",
-                stacklevel=2,
             )

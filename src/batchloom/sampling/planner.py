@@ -1,4 +1,4 @@
-"""The planner: a pure function from an epoch to its plan over all ranks."""
+"""The planner: a pure function from an epoch to its plan over all ranks, and the report of what that costs."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,9 +8,8 @@ import numpy as np
 
 from batchloom._options import describe
 from batchloom._spans import round_up
-from batchloom.sampling import ranks
 from batchloom.sampling.keys import digest
-from batchloom.sampling.plan import Plan
+from batchloom.sampling.plan import Plan, deal, repeat_rows, split_largest
 from batchloom.sampling.randomness import Stream, derive
 from batchloom.sampling.strategy import Grouping, Job, Rng, Strategy
 from batchloom.sampling.weights import Resampled
@@ -24,6 +23,9 @@ class Leg(NamedTuple):
     world_size: int
     sizes: dict[str, Any]
     steps: int
+    # Set for a part that an earlier release planned by rules that were since corrected.
+    cuts_freely: bool = False
+    same_key: int | None = None  # of all rows: the default was the first sequence's length, even if that never varied
 
 
 Legs = tuple[Leg, ...]
@@ -40,6 +42,7 @@ class Planner:
     replacement: bool
     shuffle: bool
     job: Job
+    cuts_freely: bool = False  # see `Leg`
     _last: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -65,7 +68,7 @@ class Planner:
         grouping = self.strategy.prepare(self._keys, self.job)
         if self.weights is None or (self.replacement and grouping.draws):
             return grouping
-        return Resampled(self.strategy, self._keys, self.job, self.weights, self.replacement)
+        return Resampled(self.strategy, self._keys, self.job, self.weights, self.replacement, self._keeps_whole)
 
     @property
     def varies(self) -> bool:
@@ -99,7 +102,36 @@ class Planner:
     def resized(self, leg: Leg) -> "Planner":
         """Return the planner that an earlier leg had."""
         sizes = {name: leg.sizes[name] for name in self.strategy.sizes if name in leg.sizes}
-        return replace(self, strategy=self.strategy.replace(**sizes), job=self.job._replace(world_size=leg.world_size))
+        return replace(
+            self,
+            strategy=self.strategy.replace(**sizes),
+            keys=self.keys if leg.same_key is None else np.full(self.rows, leg.same_key),
+            job=self.job._replace(world_size=leg.world_size),
+            cuts_freely=leg.cuts_freely,
+        )
+
+    def mean_batch(self) -> tuple[float, float]:
+        """Return the rows and real tokens of the first epoch's mean batch."""
+        plan = self.plan(0)
+        tokens = 0.0 if self.lengths is None else float(self.lengths[plan.order].sum())
+        return len(plan.order) / len(plan), tokens / len(plan)
+
+    def caveat_of_evening(self, epoch: int, legs: Legs = ()) -> str | None:
+        """Describe what it took to bring batches that a user's code planned to this plan's count."""
+        if not self._keeps_whole or not len(self.plan(epoch, legs)):
+            return None
+        planned, count, rows = self._last["evened"]
+        if count <= planned:
+            return None
+        if count > rows:
+            return self._of_repeats(count, rows)
+        fix = "Plan a multiple of the ranks or, in training, give it drop_last=True, which leaves whole batches out"
+        if self.weights is not None and self.job.world_size == 1:
+            fix = "Plan as many batches for any keys"
+        return (
+            f"{describe(self.strategy)} planned {planned} batches, but equal steps on {self.job.world_size} ranks and "
+            f"in every epoch take {count}, so {count - planned} of them are cut in two. {fix}."
+        )
 
     def caveats(self) -> list[str]:
         """Describe how every epoch differs from giving each row once, and whole."""
@@ -121,17 +153,19 @@ class Planner:
         ]
 
     def _caveats_of_rows(self) -> list[str]:
-        rows = len(self.grouping.plan(self._rng(0)).order) if self.varies else self.rows
-        if self.first_count > rows:
-            return [
-                f"{self.first_count - rows} row(s) are repeated in each epoch, because {rows} rows in batches of one "
-                f"cannot give {self.job.world_size} ranks equal steps."
-            ]
+        if self.first_count > self.rows and not self.varies:
+            return [self._of_repeats(self.first_count, self.rows)]
         if not self.strategy.drop_last:
             return []
         never = self.grouping.unreachable() if self.shuffle else self.rows - len(self.plan(0).order)
         cause = "their buckets hold less than one batch" if self.shuffle else "there is no shuffle"
         return [f"{never} of {self.rows} rows can never be drawn: drop_last is on, and {cause}."] if never > 0 else []
+
+    def _of_repeats(self, count: int, rows: int) -> str:
+        return (
+            f"{count - rows} row(s) are repeated in each epoch, because {rows} rows in batches of one "
+            f"cannot give {self.job.world_size} ranks equal steps."
+        )
 
     def _caveats_of_draws(self) -> list[str]:
         drawn = len(self.plan(0).order)
@@ -147,6 +181,10 @@ class Planner:
         return np.broadcast_to(0, self.rows) if self.keys is None else self.keys
 
     @property
+    def _keeps_whole(self) -> bool:
+        return self.strategy.runs_user_code and not self.cuts_freely
+
+    @property
     def _random(self) -> bool:
         return self.shuffle or self.weights is not None
 
@@ -157,7 +195,8 @@ class Planner:
 
     def _even_count(self, batches: int, rows: int) -> int:
         """Return how many batches the ranks take where the strategy makes so many, of so many rows."""
-        if self.strategy.drop_last:
+        drops_to_even = self.strategy.drops_to_even and self._keeps_whole and batches >= self.job.world_size
+        if self.strategy.drop_last or drops_to_even:
             return batches - batches % self.job.world_size
         even = round_up(batches, self.job.world_size)
         return even if self.job.training or self.weights is not None else min(even, rows)
@@ -182,12 +221,13 @@ class Planner:
         return self._for_ranks(plan, count, rng)
 
     def _for_ranks(self, plan: Plan, count: int, rng: Rng | None) -> Plan:
-        plan = ranks.split_largest(plan.first(count), count)
+        self._last["evened"] = len(plan), count, len(plan.order)
+        plan = split_largest(plan.first(count), count)
         if self.job.training:
-            plan = ranks.repeat_rows(plan, count)
+            plan = repeat_rows(plan, count)
         by_cost = self.job.world_size > 1 and not self.strategy.keeps_order
         if len(plan) and (by_cost or self.strategy.costliest_first):
-            return ranks.deal(plan, self.costs(plan), self.job.world_size, rng, self.strategy.costliest_first)
+            return deal(plan, self.costs(plan), self.job.world_size, rng, self.strategy.costliest_first)
         return plan
 
     def _rest(self, epoch: int, legs: Legs) -> Plan:
@@ -220,3 +260,47 @@ def _unseen(rest: Plan, seen: np.ndarray) -> Plan:
     dropped[kept.order] = False
     order = np.append(kept.order, np.flatnonzero(dropped))
     return Plan(order, np.unique(np.append(kept.bounds, len(order))))
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """One epoch over all ranks. A batch's cost is its padded size or, where keys are not lengths, its rows."""
+
+    batches: int
+    steps: int
+    smallest_batch: int
+    mean_batch: float
+    largest_batch: int
+    largest_cost: float
+    padding: float | None  # the share of all positions that is padding; None without lengths
+    idle: float  # the share of the ranks' time spent waiting for each step's costliest batch
+    dropped: int  # rows that do not appear
+    repeated: int  # appearances after a row's first
+    truncated: int = 0  # positions that are cut off rows too long for a pack
+
+
+def report(plan: Plan, planner: Planner) -> PlanReport:
+    costs, world_size = planner.costs(plan), planner.job.world_size
+    sizes, work = plan.sizes, float(costs.sum())
+    slowest = np.maximum.reduceat(costs, np.arange(0, len(plan), world_size))
+    distinct = int(np.count_nonzero(np.bincount(plan.order)))
+    return PlanReport(
+        batches=len(plan),
+        steps=len(slowest),
+        smallest_batch=int(sizes.min()),
+        mean_batch=float(sizes.mean()),
+        largest_batch=int(sizes.max()),
+        largest_cost=costs.max().item(),
+        padding=_padding(plan, planner),
+        idle=1 - work / float(slowest.sum() * world_size) if work else 0.0,
+        dropped=planner.rows - distinct,
+        repeated=len(plan.order) - distinct,
+        truncated=0 if planner.lost is None else int(planner.lost[plan.order].sum()),
+    )
+
+
+def _padding(plan: Plan, planner: Planner) -> float | None:
+    if (lengths := planner.lengths) is None:
+        return None
+    positions = float(planner.strategy.positions(plan, lengths).sum())
+    return 1 - float(planner.strategy.kept(lengths)[plan.order].sum()) / positions if positions else 0.0

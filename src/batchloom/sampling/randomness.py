@@ -1,7 +1,5 @@
 """Seeds, and a way to run the user's random code on a seed of ours without moving the global state."""
 
-import _random
-import ctypes
 import os
 import random
 from collections.abc import Callable
@@ -14,13 +12,6 @@ import torch
 from batchloom._checks import integer
 
 T = TypeVar("T")
-
-# `random.getstate` makes 625 integers, which with `setstate` takes as long as a small batch. In CPython the generator's
-# C struct is its header, an index and 624 words, with no pointer among them, so those bytes are copied instead.
-_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
-_PYTHON_STATE = (ctypes.c_char * (_random.Random.__basicsize__ - object.__basicsize__)).from_address(
-    id(_PYTHON) + object.__basicsize__
-)
 
 
 class Stream(IntEnum):
@@ -75,22 +66,33 @@ class Seeded:
         self._small_bits = np.random.PCG64(0)
 
     def __call__(self, seed: int, function: Callable[..., T], *args: Any) -> T:
-        torch_state, python_state = torch.default_generator.get_state(), (_PYTHON_STATE.raw, _PYTHON.gauss_next)
-        # Copying numpy's state takes as long as a small batch, so its generator is swapped instead. A swap forgets
-        # the spare normal draw, which is quick to look at only while a generator with a small state stands in.
-        bits = np.random.mtrand.get_bit_generator()
-        np.random.mtrand._rand._bit_generator = self._small_bits
-        spare = np.random.get_state(legacy=False)
-        np.random.mtrand.set_bit_generator(self._bits)
+        saved = torch.default_generator.get_state(), random.getstate(), np.random.mtrand.get_bit_generator()
+        spare = None
         try:
-            seed_globals(seed, self._apart)
-            return function(*args)
-        finally:
-            torch.default_generator.set_state(torch_state)
-            _PYTHON_STATE.raw, _PYTHON.gauss_next = python_state
-            np.random.mtrand.set_bit_generator(bits)
-            if spare["has_gauss"]:
-                np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
+            try:
+                # Copying numpy's state takes as long as a small batch, so its generator is swapped instead. A swap
+                # forgets the spare normal draw, which is quick to look at only while a small generator stands in.
+                np.random.mtrand._rand._bit_generator = self._small_bits
+                spare = np.random.get_state(legacy=False)
+                np.random.mtrand.set_bit_generator(self._bits)
+                seed_globals(seed, self._apart)
+                return function(*args)
+            finally:
+                _restore(*saved, spare)
+        except KeyboardInterrupt:  # which may have cut the restoring short
+            _restore(*saved, spare)
+            raise
+
+
+def _restore(torch_state: torch.Tensor, python_state: Any, bits: Any, spare: dict[str, Any] | None) -> None:
+    torch.default_generator.set_state(torch_state)
+    random.setstate(python_state)
+    if spare is None:  # numpy was not swapped in full, and still has it
+        np.random.mtrand._rand._bit_generator = bits
+        return
+    np.random.mtrand.set_bit_generator(bits)
+    if spare["has_gauss"]:
+        np.random.set_state({**bits.state, "has_gauss": 1, "gauss": spare["gauss"]})
 
 
 def seeded_on(device: torch.device | None, seed: int, function: Callable[..., T], *args: Any) -> T:

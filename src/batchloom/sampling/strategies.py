@@ -9,12 +9,11 @@ import numpy as np
 
 from batchloom._checks import OptionError, flag, integer
 from batchloom._spans import offsets_of, round_up
-from batchloom.sampling.boxes import choose_boxes
 from batchloom.sampling.buckets import Buckets, sort_by, without_lone_rows
-from batchloom.sampling.edges import choose_edges
+from batchloom.sampling.edges import choose_boxes, choose_edges
 from batchloom.sampling.keys import Key, check_key, codes_of, places_among, tally
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.strategy import Grouping, Job, Multiple, Strategy, row_totals
+from batchloom.sampling.strategy import Grouping, Job, KeyKind, Setting, Strategy, row_totals
 
 
 def size(name: str, value: int, limit: int = 2**63 - 1) -> int:
@@ -69,7 +68,7 @@ def check_fit(strategy: Strategy, widths: np.ndarray, limit: float, option: str,
 
 class _InBuckets(Strategy):
     even_sizes: bool
-    narrow_keys = True
+    key_kind: KeyKind = "length"
 
     def _buckets(
         self, members: np.ndarray | None, counts: np.ndarray, caps: np.ndarray | int, job: Job, **more: np.ndarray
@@ -109,14 +108,14 @@ class KeyBuckets(_InBuckets):
 
     Args:
         batch_size: The most rows of a batch on each rank.
-        key: A field's name or position, or a function of a sample. By default the length of the first sequence.
+        key: A field's name or position, or a function of a sample. By default the first length that varies.
         drop_last: Whether to leave out each key's short batch.
         costliest_first: Whether to open each epoch with its largest padded batch, so that lack of memory shows at once.
         even_sizes: Whether to spread each key's rows evenly over its batches, instead of leaving a short one.
     """
 
     batch_size: int
-    matches_keys = True
+    key_kind = "category"
 
     def __init__(
         self,
@@ -174,7 +173,7 @@ class LengthBuckets(_ByLength):
         batch_size: The most rows of a batch on each rank.
         num_buckets: More pad less and mix less. None means at most 30, and fewer so that each holds two full batches.
             With a tuple of keys, it means 30 for each.
-        key: A field's name or position, or a function of a sample. By default the length of the first sequence. With
+        key: A field's name or position, or a function of a sample. By default the first length that varies. With
             a tuple of keys, the rows of a batch are similar in each.
         drop_last: Whether to leave out each bucket's short batch.
         costliest_first: Whether to open each epoch with its largest padded batch, so that lack of memory shows at once.
@@ -217,7 +216,7 @@ class TokenBudget(_ByLength):
         batch_size: A limit on the rows as well.
         num_buckets: More pad less and mix less. None means at most 30, and fewer on small data.
         round_to: Counts lengths rounded up to a multiple. A loader adds its collate's by itself.
-        key: A field's name or position, or a function of a sample. By default the length of the first sequence. With
+        key: A field's name or position, or a function of a sample. By default the first length that varies. With
             a tuple of keys, the budget is for the sum of those fields' padded sizes.
         quadratic: With a number n, a row of padded length L costs L + L²/n, as under attention. That goes for the
             budget and for balancing ranks.
@@ -229,7 +228,7 @@ class TokenBudget(_ByLength):
     [[2, 0, 3], [1]]
     """
 
-    budgets_keys = True
+    key_kind = "size"
     sizes = ("max_tokens", "batch_size")
     # Finite, or one very long row would force thousands of short ones into its bucket, one to a batch.
     _shortfall_cost = 4.0
@@ -288,7 +287,9 @@ class TokenBudget(_ByLength):
     def positions(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         return plan.sizes * row_totals(self._rounded(plan.maxima(lengths)))
 
-    def for_collate(self, padded: bool, round_to: Multiple) -> Self:
-        if isinstance(round_to, int):  # as an option, which is how checkpoints hold it
-            return self.replace(round_to=math.lcm(self.round_to or 1, round_to))
-        return self if round_to is None else super().for_collate(padded, np.lcm(self.round_to or 1, round_to))
+    def bind(self, setting: Setting) -> Self:
+        if setting.round_to is None:
+            return self
+        multiple = np.lcm(self.round_to or 1, setting.round_to)
+        # One multiple becomes the option, which is how checkpoints hold it.
+        return self.replace(_multiple=multiple) if multiple.ndim else self.replace(round_to=int(multiple))

@@ -1,22 +1,37 @@
-"""What a strategy is: options that say which rows may share a batch, with traits that callers plan by."""
+"""What a strategy is: options that say which rows may share a batch. A user's batch sampler is adapted to one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from batchloom._options import Options
 from batchloom._spans import round_up
 from batchloom.sampling.keys import Key
 from batchloom.sampling.plan import Plan, checked_plan
-from batchloom.sampling.randomness import Seeded
-
-if TYPE_CHECKING:
-    from batchloom.sampling.planner import Planner
+from batchloom.sampling.randomness import Seeded, Stream, derive_seed
 
 Rng = np.random.Generator
 Multiple = int | np.ndarray | None  # what lengths are rounded up to: of several lengths a row, a number for each
+
+# What a strategy takes its keys for:
+# - "category": they are only compared for equality, so no collate changes them.
+# - "length": the rows' lengths.
+# - "size": lengths that it adds up to a batch's size, so they must be as the collate leaves them.
+# - "unknown": a user's code reads them.
+KeyKind = Literal["category", "length", "size", "unknown"]
+
+
+class Setting(NamedTuple):
+    """What a strategy is used with. A loader says what its collate does, and a DataModule the rest."""
+
+    padded: bool | None = None  # whether the field that the keys measure comes out padded
+    round_to: Multiple = None
+    accumulate: int | None = None  # the Trainer's accumulation
+    evaluates: bool = False  # whether no row may be lost
+    training_batch: Callable[[], tuple[float, float] | None] = lambda: None  # its mean rows and real tokens, if any
 
 
 class Job(NamedTuple):
@@ -62,7 +77,7 @@ class Strategy(Options):
     Keep its options in public attributes named as in the constructor: a checkpoint records them.
 
     Attributes:
-        key: The field or function that gives each row's key. None means the length of the first sequence.
+        key: The field or function that gives each row's key. None means the length of the first field that varies.
         needs_keys: Set it to False if `plan` uses only the number of keys.
         sizes: The options that say how large batches are. A run may resume in mid-epoch with other values of these.
 
@@ -98,10 +113,9 @@ class Strategy(Options):
     costliest_first = False
     accumulate: int | None = None  # how many batches of each rank make up an optimizer step, if it plans for that
     pack_length: int | None = None  # set if it fills packs, which the collate must then lay out
-    budgets_keys = False  # whether it plans by batches' costs, so that keys must be lengths as the collate leaves them
-    matches_keys = False  # whether keys are compared for equality, so that no collate changes them
+    key_kind: KeyKind = "unknown"
     keeps_order = False  # whether ranks take its batches as they come, and not by cost
-    narrow_keys = False  # whether its arithmetic is safe with keys in 32 bits, which saves memory
+    drops_to_even = False  # whether ranks are evened by leaving batches out, although the strategy itself drops no row
     _multiple: Multiple = None
 
     @property
@@ -113,6 +127,11 @@ class Strategy(Options):
     def budget(self) -> float | None:
         """The most positions of a padded batch, if it promises that."""
         return None
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a user's code plans the batches. Nothing is then known of what may be cut."""
+        return type(self).prepare is Strategy.prepare
 
     @property
     def looks_for_keys(self) -> bool:
@@ -140,17 +159,10 @@ class Strategy(Options):
         plan = self.prepare(keys[rest.order], job).plan(None if self.keeps_order else rng)
         return Plan(rest.order[plan.order], plan.bounds)
 
-    def for_collate(self, padded: bool, round_to: Multiple) -> Self:
-        """Return the strategy for a collate that does or does not pad the keys' field, to a multiple of `round_to`."""
-        return self if round_to is None else self.replace(_multiple=round_to)
-
-    def for_trainer(self, accumulate: int) -> Self:
-        """Return the strategy for a Trainer that accumulates so many batches. It may refuse."""
-        return self
-
-    def for_evaluation(self, training: Callable[[], "Planner | None"]) -> "Strategy":
-        """Return the strategy for splits that lose no row. `training` gives the training split's planner, if any."""
-        return self.replace(drop_last=False) if self.drop_last else self
+    def bind(self, setting: Setting) -> Self:
+        """Return the strategy for what `setting` says. It may refuse."""
+        bound = self if setting.round_to is None else self.replace(_multiple=setting.round_to)
+        return bound.replace(drop_last=False) if setting.evaluates and self.drop_last else bound
 
     def with_batch_size(self, batch_size: int) -> Self:
         if "batch_size" not in vars(self):
@@ -176,3 +188,86 @@ class _OwnPlans(Grouping):
 
     def _checked(self, rng: Rng | None) -> Plan:
         return checked_plan(self.strategy.plan(self.keys, rng), len(self.keys), type(self.strategy).__name__)
+
+
+Batches = Iterable[Iterable[int]]  # a batch sampler
+
+
+def as_strategy(sampler: Strategy | Batches, weighted: bool = False, evaluates: bool = False) -> Strategy:
+    if isinstance(sampler, Strategy):
+        return sampler
+    if isinstance(sampler, Iterator):
+        raise TypeError(f"sampler is a {type(sampler).__name__}, which lasts one epoch only. Give a re-iterable one.")
+    if isinstance(sampler, str | type) or not isinstance(sampler, Iterable):
+        raise TypeError(f"sampler is {sampler!r:.60}. Give a strategy such as StandardBatches(32), or a batch sampler.")
+    for part in _parts(sampler):
+        if any(getattr(part, name, None) not in (None, 1) for name in ("num_replicas", "world_size")):
+            raise ValueError(
+                f"This {type(part).__name__} yields one rank's share, which would be shared out again. "
+                "Give a batch sampler that yields the whole epoch."
+            )
+    if weighted:
+        raise ValueError("weights cannot apply to a batch sampler of your own. Use a strategy, or weigh in it.")
+    return _OwnSampler(sampler, getattr(sampler, "drop_last", False) is True and not evaluates)
+
+
+class _OwnSampler(Strategy):
+    needs_keys = False
+    keeps_order = True
+    runs_user_code = True
+    sizes = ()
+
+    def __init__(self, sampler: Batches, drops_to_even: bool) -> None:
+        self._sampler, self.drops_to_even = sampler, drops_to_even
+
+    def __repr__(self) -> str:
+        return type(self._sampler).__name__
+
+    def recorded_as(self) -> type:
+        return type(self._sampler)
+
+    def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
+        return _Passes(self._sampler, len(keys), job.seed)
+
+    def replan(self, rest: Plan, keys: np.ndarray, job: Job, rng: Rng | None) -> Plan:
+        return rest  # only the sampler knows which rows may share a batch
+
+
+class _Passes(Grouping):
+    """Reads the sampler once an epoch, so that its batches are the same on every rank and after a restart."""
+
+    follows_epoch = True
+
+    def __init__(self, sampler: Batches, rows: int, seed: int) -> None:
+        self.sampler, self.rows, self.seed = sampler, rows, seed
+        self._recent: dict[int, Plan] = {}
+
+    def plan(self, rng: Rng | None, epoch: int = 0) -> Plan:
+        if epoch not in self._recent:  # two are kept: between passes, the last epoch and the next are both asked for
+            self._recent = dict([*self._recent.items(), (epoch, self._read_seeded(epoch))][-2:])
+        plan = self._recent[epoch]
+        return plan if rng is None else plan.select(rng.permutation(len(plan)))
+
+    def _read_seeded(self, epoch: int) -> Plan:
+        seed = derive_seed(Stream.OWN_SAMPLER, self.seed, epoch)
+        # A sampler's generator would otherwise depend on how many passes this process has made.
+        generators = [getattr(part, "generator", None) for part in _parts(self.sampler)]
+        states = {each: each.get_state() for each in generators if isinstance(each, torch.Generator)}
+        try:
+            for generator in states:
+                generator.manual_seed(derive_seed(Stream.OWN_SAMPLER, seed, generator.initial_seed()))
+            return Seeded()(seed, self._read, epoch)
+        finally:
+            for generator, state in states.items():
+                generator.set_state(state)
+
+    def _read(self, epoch: int) -> Plan:
+        for part in _parts(self.sampler):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        return checked_plan(self.sampler, self.rows, "The batch sampler")
+
+
+def _parts(sampler: Any) -> list[Any]:
+    inner = getattr(sampler, "sampler", None)
+    return [sampler] if inner is None or inner is sampler else [sampler, inner]

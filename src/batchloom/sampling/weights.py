@@ -32,16 +32,19 @@ class Resampled(Grouping):
 
     Draws differ a little in how many batches they need. A few trials fix a count with room to spare, which the planner
     reaches by halving the largest batches. The rare draw that needs more is made again, and at last a trial stands in.
+    Where batches are to stay `whole`, there is no room to spare.
     """
 
     batches: int
 
-    def __init__(self, strategy: Strategy, keys: np.ndarray, job: Job, weights: np.ndarray, replacement: bool) -> None:
+    def __init__(
+        self, strategy: Strategy, keys: np.ndarray, job: Job, weights: np.ndarray, replacement: bool, whole: bool
+    ) -> None:
         self.strategy, self.keys, self.job, self.weights = strategy, keys, job, weights
         self.comb = None if replacement else _Comb(keys, weights)
         counts = [self._trial_count(np.random.default_rng(number)) for number in range(_TRIALS)]
         same_keys = self.comb is not None and not self.comb.picks
-        spare = max(counts) - min(counts) + (strategy.needs_keys and not same_keys)
+        spare = 0 if whole else max(counts) - min(counts) + (strategy.needs_keys and not same_keys)
         if strategy.drop_last:
             self.batches = min(counts)
         else:  # spare batches must not force rows to be alone

@@ -1,0 +1,226 @@
+"""`Shapes`: what the data showed of its fields, and the rules by which a strategy and a collate are fitted to that."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from batchloom.collate.base import Collate, Sizing
+from batchloom.columns import tree
+from batchloom.sampling.keys import Key
+from batchloom.sampling.strategy import Multiple, Setting, Strategy
+
+_SPREAD_ROWS = 64
+
+
+class Shape(NamedTuple):
+    """One field. A "ragged" one is a sequence by the user's word, a "dense" one never, and a "list" if it varies."""
+
+    kind: Literal["value", "text", "dense", "list", "ragged"]
+    sizes: tuple[int | None, ...]  # of each axis of a row, or None where rows differ
+    axes: tuple[int, ...]  # those that the collate takes for the sequence
+    lengths: np.ndarray  # the positions along them in each of `rows`, or -1 where a row has none
+    rows: np.ndarray | None = None  # those that were seen, rising; None for all
+
+    @property
+    def varies(self) -> bool:
+        return any(self.sizes[axis] is None for axis in self.axes)
+
+    @property
+    def length_varies(self) -> bool:
+        return bool(self.lengths.min() < self.lengths.max()) or (self.axes == (0,) and self.varies)
+
+    def lengths_in(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of these rows that were seen, and their lengths."""
+        if self.rows is None:
+            return rows, self.lengths[rows]
+        seen = rows[np.isin(rows, self.rows)]
+        return seen, self.lengths[self.rows.searchsorted(seen)]
+
+
+@dataclass(frozen=True, eq=False)
+class Shapes:
+    """What a data set's rows showed to a collate. It has no fields if no row had to be read."""
+
+    fields: dict[tree.Path, Shape] = field(default_factory=dict)
+    keys: np.ndarray | None = None
+    key: Key | None = None  # the strategy's
+    default: tree.Path | None = None  # the field that gave the keys, if the user left the choice to us
+
+    def sequences(self, collate: Collate) -> frozenset[tree.Path]:
+        """Return the fields that a collate's options act on. If none varies, that is left to the collate."""
+        if not any(shape.varies for shape in self.fields.values()):
+            return frozenset()
+        lengths = {path: shape.lengths for path, shape in self.fields.items() if shape.kind in ("list", "ragged")}
+        own = (path for path, shape in self.fields.items() if shape.varies or shape.kind == "ragged")
+        return frozenset({*own, *collate.always_sequences(lengths)})
+
+    @property
+    def texts(self) -> frozenset[tree.Path]:
+        return frozenset(path for path, shape in self.fields.items() if shape.kind == "text")
+
+    @property
+    def measures(self) -> list["Measure"]:
+        """Each number of a row's key."""
+        if self.keys is None or self.keys.dtype == object:
+            return []
+        columns, rows = self.keys.reshape(len(self.keys), -1).T, compared_rows(len(self.keys), self.keys)
+        names = self.key if isinstance(self.key, tuple) else (self.key,)
+        paths = [self.default if self.default is not None else (name,) for name in names]
+        if len(paths) != len(columns):
+            return [Measure(self.fields, values, None, rows) for values in columns]
+        return [Measure(self.fields, values, path, rows) for values, path in zip(columns, paths, strict=True)]
+
+
+class Measure(NamedTuple):
+    """One number of each row's key. It may be a field's length, but also a cost, a duration, a bound or a category."""
+
+    fields: dict[tree.Path, Shape]
+    values: np.ndarray
+    named: tree.Path | None  # the field that the key names, if `fields` has it
+    rows: np.ndarray  # those in which keys are compared with lengths
+
+    @property
+    def names_a_sequence(self) -> bool:
+        return self.named in self.fields and bool(self.fields[self.named].axes)
+
+    @property
+    def paths(self) -> list[tree.Path]:
+        """The fields whose lengths these are: the one that the key names, or else those that agree with it."""
+        if self.named is not None and self.names_a_sequence:
+            return [self.named]
+        return [path for path, shape in self.fields.items() if shape.axes and self.agrees_with(path, self.rows)]
+
+    @property
+    def bounds_all_sequences(self) -> bool:
+        """Whether these are whole numbers that no length exceeds, as for a dataset that crops at random."""
+        varying = (shape.lengths_in(self.rows) for shape in self.fields.values() if shape.varies)
+        return not (self.values[self.rows] % 1).any() and all((self.values[at] >= n).all() for at, n in varying)
+
+    def agrees_with(self, path: tree.Path, rows: np.ndarray) -> bool:
+        seen, lengths = self.fields[path].lengths_in(rows)
+        return np.array_equal(self.values[seen], lengths)
+
+
+def compared_rows(count: int, keys: np.ndarray | None = None) -> np.ndarray:
+    """Return 64 evenly spaced rows, and those of the least and the greatest key."""
+    rows = np.linspace(0, count - 1, _SPREAD_ROWS).astype(np.int64)
+    return np.unique(
+        rows if keys is None or keys.dtype == object else np.append(rows, [keys.argmin(0), keys.argmax(0)])
+    )
+
+
+def default_field(fields: dict[tree.Path, Shape], names_axes: bool) -> tree.Path | None:
+    """Return the first field whose length varies or, if none does, the first that has a length.
+
+    Dense columns count only if the collate names an axis, and lists of strings only if it does not.
+    """
+    words = set() if names_axes else {path for path, shape in fields.items() if shape.kind == "text" and shape.sizes}
+    paths = [path for path, shape in fields.items() if path in words or (shape.axes and shape.kind != "dense")]
+    paths = paths or [path for path, shape in fields.items() if shape.axes and names_axes]
+    paths.sort(key=lambda path: bool(fields[path].lengths.min() < 0))  # a field that some rows lack comes last
+    return next((path for path in paths if fields[path].length_varies), next(iter(paths), None))
+
+
+def needs_fields(strategy: Strategy, collate: Collate) -> bool:
+    """Whether any rule below has a question for the fields."""
+    parts = collate.parts()
+    acts_on_lengths = any(part.sizing.max_length or part.sizing.round_to for part in parts)
+    return acts_on_lengths or collate.alters_equal_lengths() or parts != [collate] or strategy.pack_length is not None
+
+
+def sizing_of(collate: Collate, path: tree.Path) -> Sizing:
+    """Return how a field comes out. Where several collates share it, nothing is known."""
+    parts = collate.parts(path)
+    return parts[0].sizing if len(parts) == 1 else Sizing()
+
+
+def _sizings(measure: Measure, strategy: Strategy, collate: Collate) -> list[Sizing]:
+    """Return how the fields come out whose lengths the keys are."""
+    names_a_value = measure.named in measure.fields and not measure.fields[measure.named].sizes
+    if names_a_value and strategy.key_kind != "size":
+        return []
+    # With several axes the keys are areas, and the options are of sides.
+    return [sizing_of(collate, path) for path in measure.paths if len(measure.fields[path].axes) == 1]
+
+
+def cut_keys(shapes: Shapes, strategy: Strategy, collate: Collate) -> np.ndarray:
+    """Return the keys as long as the collate leaves their rows."""
+    assert shapes.keys is not None
+    if not any(part.sizing.max_length for part in collate.parts()):
+        return shapes.keys
+    limits = [_max_length(measure, strategy, collate) for measure in shapes.measures]
+    if not any(limits):
+        return shapes.keys
+    return np.minimum(shapes.keys, np.array([limit or shapes.keys.max() for limit in limits]))
+
+
+def _max_length(measure: Measure, strategy: Strategy, collate: Collate) -> int | None:
+    limits = [sizing.max_length or 0 for sizing in _sizings(measure, strategy, collate)]
+    if not limits or not all(limits):
+        return None
+    # To cut any other key would break a budget.
+    long_rows = np.flatnonzero(measure.values > max(limits))
+    return max(limits) if measure.names_a_sequence or measure.agrees_with(measure.paths[0], long_rows) else None
+
+
+def setting_of(shapes: Shapes, strategy: Strategy, collate: Collate) -> Setting:
+    """Return what the collate does to the fields that the keys measure."""
+    parts, measured = collate.parts(), _measured(shapes) if collate.parts() != [collate] else None
+    # Of a user's collate, it is assumed that it pads.
+    padded = any(part.sizing.padded is not False for part in collate.parts(measured))
+    round_to: Multiple = None
+    if any(part.sizing.round_to for part in parts):
+        each = [_multiple_of(measure, strategy, collate) for measure in shapes.measures]
+        round_to = np.array([multiple or 1 for multiple in each]) if len(each) > 1 else next(iter(each), None)
+    return Setting(padded, round_to)
+
+
+def _measured(shapes: Shapes) -> tree.Path | None:
+    return next((path for measure in shapes.measures[:1] for path in measure.paths), None)
+
+
+def _multiple_of(measure: Measure, strategy: Strategy, collate: Collate) -> int | None:
+    sizings = _sizings(measure, strategy, collate)[:1]
+    # Upper bounds hold a budget only if they are rounded like the lengths that they stand for.
+    if strategy.key_kind == "size" and not measure.paths and measure.bounds_all_sequences:
+        sizings = [part.sizing for part in collate.parts()]
+    multiples = [sizing.round_to for sizing in sizings if sizing.round_to]
+    return math.lcm(*multiples) if multiples else None
+
+
+def refuse_padded_packs(shapes: Shapes, collate: Collate) -> None:
+    path = _measured(shapes)
+    if (path or collate.parts() == [collate]) and any(part.sizing.padded for part in collate.parts(path)):
+        raise ValueError(
+            f"Packing fills packs, but the collate would pad each row of {tree.name(path or ())} on its own. "
+            "Collate it with Pack or Flat, or choose a strategy for padding, such as TokenBudget."
+        )
+
+
+def keys_are_lengths(shapes: Shapes, strategy: Strategy) -> bool:
+    """Whether the strategy or the data says so. Else they may be categories, which no fraction is."""
+    if not (measures := shapes.measures):
+        return False
+    fractions = strategy.key_kind == "unknown" and bool((measures[0].values % 1).any())
+    return strategy.key_kind in ("length", "size") or fractions or all(measure.paths for measure in measures)
+
+
+def caveat_of_equal_keys(shapes: Shapes, strategy: Strategy) -> str | None:
+    keys = shapes.keys
+    if keys is None or not strategy.needs_keys or len(keys) < 2 or any(map(np.any, keys[1:2] != keys[:1])):
+        return None
+    if not (all(key == keys[0] for key in keys) if keys.dtype == object else (keys == keys[0]).all()):
+        return None
+    path = shapes.default if shapes.default is not None else (shapes.key,)
+    seen = f"All {len(keys):,} rows have the key {keys[:1].tolist()[0]!r:.40}"
+    fix = "Give key= or keys= something that differs between rows, or use StandardBatches"
+    if path in shapes.fields:
+        sizes = shapes.fields[path].sizes
+        seen += f", the {'length' if sizes else 'value'} of {tree.name(path)}"
+        if None in sizes:
+            fix = "Name the axis that varies, as in Pad(axis=-1), or give key= a function of a sample"
+        elif sizes:
+            fix = "If a tokenizer has padded them, tokenize with padding=False. If not, use StandardBatches"
+    return f"{seen}, so {type(strategy).__name__} has nothing to group by. {fix}."
