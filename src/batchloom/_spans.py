@@ -53,17 +53,12 @@ def round_up(length: Any, multiple: int | np.ndarray | None) -> Any:
     return length if multiple is None else -(-length // multiple) * multiple
 
 
-def fill_in_order(offsets: np.ndarray, capacity: int) -> list[int]:
-    """Put runs, in order, into bins of `capacity` that each can hold. Return each bin's first run, then the run count.
+def group_runs(offsets: np.ndarray, size: int) -> list[int]:
+    """Group neighbouring runs, to under twice `size`. Return each group's first run, and then the count of runs.
 
-    No other cut of the same order needs fewer bins, so a collate finds room for whatever a plan has packed.
-
-    >>> fill_in_order(offsets_of([3, 1, 2, 2, 1]), 4)
-    [0, 2, 4, 5]
+    >>> group_runs(offsets_of([1, 2, 9, 1, 1]), 4)
+    [0, 2, 3, 5]
     """
-    firsts = [0]
-    while firsts[-1] < len(offsets) - 1:
-        firsts.append(int(offsets.searchsorted(offsets[firsts[-1]] + capacity, "right")) - 1)
-        if firsts[-1] == firsts[-2]:
-            raise ValueError(f"A row has grown to more than {capacity} positions, so it fits in no pack.")
-    return firsts
+    large = np.diff(offsets) >= size
+    ends_group = (offsets[1:-1] // size != offsets[:-2] // size) | large[1:]
+    return [0, *(np.flatnonzero(ends_group) + 1).tolist(), len(large)] if len(large) else [0]

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from columns.plain import assert_same, numbers, padded, ragged
+from columns.plain import HOLDERS, assert_same, numbers, padded, ragged
 
 import batchloom as bl
 from batchloom.columns import compiled, copier
@@ -82,6 +82,25 @@ def test_packs_and_their_ids_equal_a_plain_loop():
             assert_same(batch, expected)
 
 
+@pytest.mark.usefixtures("gather_form", "threads")
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_rows_may_lie_in_any_order(hold):
+    for seed in range(12):
+        rng, features = np.random.default_rng(seed), [(), (3,), (300,)][seed % 3]
+        values, lengths, gaps = numbers(90, *features), rng.integers(0, 40, 9), rng.integers(0, 1 + seed // 3, 9)
+        starts, targets, order = rng.integers(0, 50, 9), np.empty(9, np.int64), rng.permutation(9)
+        targets[order] = (lengths + gaps)[order].cumsum() - lengths[order]
+        spans = starts, lengths, targets, (total := int((lengths + gaps).sum()) + seed % 2)
+        expected, counted, repeated = torch.full((total, *features), -1.0), *np.zeros((2, total), np.int64)
+        for start, length, target in zip(starts, lengths, targets, strict=True):
+            place = slice(target, target + length)
+            expected[place], counted[place], repeated[place] = values[start:][:length], start + np.arange(length), start
+        for parts in ([hold(values)], [hold(values[:0]), hold(values)]):
+            assert copier.Copier(parts, torch.tensor(-1.0)).lay_out(*spans).tolist() == expected.tolist()
+        assert copier.Numberer(rising=True).lay_out(*spans).tolist() == counted.tolist()
+        assert copier.Numberer(rising=False).lay_out(*spans).tolist() == repeated.tolist()
+
+
 COLLATES = [bl.Pad(), bl.Flat(), bl.Pack(4), bl.Pack(4, dtype="int32")]
 
 
@@ -130,18 +149,20 @@ def test_the_kernel_copies_or_refuses_whatever_offsets_it_gets(gather_form):
         parts = [rng.integers(1, 255, (size, width), np.uint8) for size in [[12], [7, 0, 5]][rng.integers(2)]]
         values, ends = np.concatenate(parts), np.cumsum(list(map(len, parts))).tolist()
         spans = np.stack([rng.integers(0, 11, count), rng.integers(0, 3, count), np.arange(count) * 3])
+        spans = np.ascontiguousarray(spans[:, rng.permutation(count)])
         spans[rng.integers(3), rng.integers(count)] = rng.choice(odd)
         source, out = kernel.hold(tuple(parts), width), np.zeros((12, width), np.uint8)
 
-        expected, written, valid = np.full_like(out, 255), 0, True
+        expected, writes, valid = np.full_like(out, 255), np.zeros(12), True
         for start, length, target in spans.T.tolist():
             inside = length == 0 or any(low <= start < start + length <= high for low, high in pairwise([0, *ends]))
-            if valid := valid and inside and written <= target <= len(out) - length:
-                expected[target : (written := target + length)] = values[start : start + length]
+            if valid := valid and inside and 0 <= target <= len(out) - length:
+                expected[target : target + length] = values[start : start + length]
+                writes[target : target + length] += 1
         outcomes.append(valid)
         if valid:
             kernel.lay_out(source, out, *spans, b"\xff", threads)
-            assert np.array_equal(out, expected)
+            assert np.array_equal(out[writes < 2], expected[writes < 2])  # where spans overlap, any thread may be last
         else:
             with pytest.raises(ValueError, match="outside"):
                 kernel.lay_out(source, out, *spans, b"\xff", threads)
@@ -177,10 +198,10 @@ def test_the_kernel_numbers_and_locates_or_refuses_whatever_it_gets(gather_form)
         spans = np.stack([rng.integers(0, 99, count), rng.integers(0, 21, count), np.arange(count) * 20])
         spans[rng.integers(1, 3), rng.integers(count)] = rng.choice([-1, -(2**63), 2**63 - 1, 2**61, 0, 1, 20, 21])
         out = np.full(count * 20 + rng.choice([0, 1, 15, 40]), -1)
-        expected, written, valid = np.zeros_like(out), 0, True
+        expected, valid = np.zeros_like(out), True
         for first, length, target in spans.T.tolist():
-            if valid := valid and length >= 0 and written <= target <= len(out) - length:
-                expected[target : (written := target + length)] = first + rising * np.arange(length)
+            if valid := valid and length >= 0 and 0 <= target <= len(out) - length:
+                expected[target : target + length] = first + rising * np.arange(length)
         outcomes.append(valid)
         if valid:
             kernel.count(out, *spans, rising)
@@ -204,3 +225,14 @@ def test_a_kernel_of_older_source_is_left_unused(gather_form, monkeypatch):
     monkeypatch.delattr(compiled.kernel, "VERSION")
     with pytest.warns(UserWarning, match="Install batchloom again"):
         assert runpy.run_path(compiled.__file__)["gather_form"]() == "portable"
+
+
+@pytest.mark.usefixtures("gather_form")
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+def test_a_fill_that_only_the_new_dtype_holds_lies_between_converted_rows(dtype):
+    rows = [numbers(length, dtype=torch.uint8, seed=length) for length in (3, 0, 40, 1, 7)]
+    data, wide = {"x": bl.Ragged.from_sequences(rows), "dense": torch.ones(5)}, [row.to(dtype) for row in rows]
+    for chosen, batch in batches_of(data, np.random.default_rng(3), bl.Pad(-100, dtype)):
+        assert_same(batch["x"], padded([wide[row] for row in chosen], -100))
+    for chosen, batch in batches_of(data, np.random.default_rng(3), bl.Pack(41, -100, dtype=dtype, blank_first=True)):
+        assert_same(batch["x"], packed([wide[row] for row in chosen], 41, -100, blank_first=True))

@@ -1,7 +1,7 @@
 """`CausalLM`: batches that a causal language model of transformers reads rightly."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, Self
 
 import numpy as np
@@ -10,16 +10,16 @@ from torch import Tensor
 
 from batchloom._checks import flag, integer, optional_integer
 from batchloom._spans import round_up
-from batchloom.collate.base import BuiltIn, Part, Sizing, mapped
+from batchloom.collate.base import BuiltIn, Part, Sizing
 from batchloom.collate.fields import Field, is_value
 from batchloom.collate.labels import IGNORED, count_labels
-from batchloom.collate.pack import pack_positions, pack_values, places
-from batchloom.collate.pad import Pad
-from batchloom.collate.sequences import converting, fill_value
+from batchloom.collate.sequences import fill_value
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, upload
-from batchloom.columns.column import Column, View, as_column, as_sequences
-from batchloom.columns.gather import gather_flat, gather_lengths
+from batchloom.columns.arrays import Array, cast
+from batchloom.columns.column import Column, as_column, as_sequences
+from batchloom.columns.copier import Copier, Numberer, finish_together
+from batchloom.columns.gather import Selection, check_cast, layouts
+from batchloom.columns.layout import Arrangement, Layout, cut
 from batchloom.columns.rows import Rows
 from batchloom.columns.samples import concatenate
 
@@ -71,6 +71,14 @@ class CausalLM(BuiltIn):
         return not self.packed and self._pack_length is None
 
     @property
+    def _arrangement(self) -> Arrangement:
+        # No model takes a width of 0.
+        padded = Arrangement("padded", self.round_to, self.max_length, least=1)
+        if self._pack_length is not None:
+            return padded._replace(form="packed", pack_length=self._pack_length)
+        return padded._replace(form="joined") if self.packed else padded
+
+    @property
     def sizing(self) -> Sizing:
         round_to = self.round_to if self._pads else None  # else only whole lines are rounded
         return Sizing(self._pads, axes=(0,), max_length=self.max_length, round_to=round_to, blank_first=True)
@@ -107,14 +115,10 @@ class CausalLM(BuiltIn):
         _check_lengths(np.array(ids.lengths), np.array(labels.lengths), "Sample")
         if isinstance(samples[0], Mapping):
             self._check_masks([sample.get("attention_mask") for sample in samples])
-        if self._pads:
-            padded, (mask,) = self._pad(self.pad_id, "mask").join_field(ids)
-            return Part(self._padded_batch(padded, self._pad(IGNORED).join_field(labels).value, mask.value))
-        joined = [concatenate([item[: self.max_length] for item in field.items], field.where) for field in fields]
-        values = [cast(each, torch.int64, field.where) for (each, _), field in zip(joined, fields, strict=True)]
-        lengths = joined[0][1]
-        self._check_fit(lengths)
-        return Part(self._packed_batch(lengths, *values))
+        values, lengths = zip(*(_joined(field, self.max_length) for field in fields), strict=True)
+        self._check_fit(kept := lengths[0])
+        copiers, starts = self._copiers([[each] for each in values]), [kept.cumsum() - kept]
+        return Part(next(self._batches(copiers, starts, self._arrangement.place(kept))))
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:
         fields = tree.fields(data)
@@ -126,20 +130,20 @@ class CausalLM(BuiltIn):
         if fields is not None and "attention_mask" in fields:
             masks = as_column(fields["attention_mask"])
             self._check_masks([masks.row(row) for row in range(0, len(masks), len(masks) // _MASKS_PROBED + 1)])
-        if self._pads:
-            read_ids, (mask,) = self._pad(self.pad_id, "mask").read_column(*columns[0])
-            read_labels = self._pad(IGNORED).read_column(*columns[-1]).value
-            return Part(mapped(self._padded_batch, read_ids, read_labels, mask.value))
-        kept = _Cut(ids, self.max_length)
-        self._check_fit(kept.row_lengths())
-        readers = [
-            converting(partial(gather_flat, _Cut(column, self.max_length)), column, torch.int64, place)
-            for column, place in columns
-        ]
-        return Part(mapped(self._packed_batch, partial(gather_lengths, kept), *readers))
+        self._check_fit(self._arrangement.kept(ids.row_lengths()))
+        for column, place in columns:
+            check_cast(column, torch.int64, tree.name(place))
 
-    def _pad(self, val: int, mask: str | None = None) -> Pad:
-        return Pad(val, torch.int64, self.round_to, max_length=self.max_length, mask=mask)
+        def read(selection: Selection) -> Iterator[dict[str, Any]]:
+            copiers = self._copiers([column.parts for column, _ in columns])
+            return chain.from_iterable(
+                self._batches(
+                    copiers, [starts, *(each.checked_spans(stretch.order)[0] for each, _ in columns[1:])], layout
+                )
+                for stretch, starts, layout in layouts(ids, selection, self._arrangement)
+            )
+
+        return Part(read)
 
     def _check_fit(self, lengths: np.ndarray) -> None:
         if self._pack_length is not None and lengths.max() > self._pack_length:
@@ -157,32 +161,43 @@ class CausalLM(BuiltIn):
                 "to that padding and may learn it. Tokenize with padding=False."
             )
 
-    def _padded_batch(self, ids: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Any]:
-        if not ids.shape[1]:  # all rows are empty, and no model takes a width of 0
-            shape = (len(ids), self.round_to or 1)
-            ids, labels, mask = (ids.new_full(shape, val) for val in (self.pad_id, IGNORED, 0))
-        return {"input_ids": ids, "labels": labels, "attention_mask": mask.long()}
-
-    def _packed_batch(self, lengths: np.ndarray, ids: Tensor, labels: Tensor | None = None) -> dict[str, Any]:
-        width = self._pack_length or round_up(max(1, len(ids)), self.round_to)
-        starts, cuts = places(lengths, width)
-        # Flash attention reads all lines as one. The padding at the end of each is a sequence like any other there.
-        line_ends = np.arange(len(cuts)) * width
-        bounds = np.unique(np.concatenate([starts, starts + lengths, line_ends])).astype(np.int32)
-        longest = int(np.diff(bounds).max())
+    def _copiers(self, parts: Sequence[Sequence[Array]]) -> tuple[Copier, Copier]:
+        """Return the copiers of the ids and of the labels, which may have the same parts."""
         pad_id, ignored = (fill_value(val, torch.int64, "CausalLM") for val in (self.pad_id, IGNORED))
-        # A full batch is laid out in place, so the labels need values of their own.
-        labels = pack_values(ids.clone() if labels is None else labels, lengths, width, ignored, blank_first=True)
-        return {
-            "input_ids": pack_values(ids, lengths, width, pad_id),
-            "labels": labels,
-            "position_ids": upload(pack_positions(lengths, width), ids.device),
-            "cu_seq_lens_q": upload(bounds, ids.device),
-            "cu_seq_lens_k": upload(bounds.copy(), ids.device),
-            "max_length_q": longest,
-            "max_length_k": longest,
-            "use_cache": False,  # with a cache, transformers does not look for rows in position_ids
-        }
+        return Copier(parts[0], pad_id), Copier(parts[-1], ignored)
+
+    def _batches(self, copiers: Sequence[Copier], starts: list[np.ndarray], layout: Layout) -> Iterator[dict[str, Any]]:
+        """Yield the batches of the ids and the labels, whose rows begin at `starts`."""
+        ids, labels = copiers
+        device = ids.device if ids.device.type != "cpu" else labels.device
+        for chunk in layout.chunks(8 if ids.on_host and labels.on_host else None):
+            rows, shapes, lengths, targets, total = chunk
+            # In a line, a row's first token would be predicted from the row before.
+            first = 0 if self._pads else np.minimum(lengths, 1)
+            staged = {
+                "input_ids": ids.staged(starts[0][rows], lengths, targets, total),
+                "labels": labels.staged(starts[-1][rows] + first, lengths - first, targets + first, total),
+            }
+            if self._pads:
+                mask = Numberer(rising=False).lay_out(np.ones_like(lengths), lengths, targets, total)
+                fields = finish_together(staged, {"attention_mask": mask}, device)
+                yield from tree.rebuild_each({}, {name: cut(field, shapes) for name, field in fields.items()})
+                continue
+            places = Numberer(rising=True).lay_out(np.zeros_like(lengths), lengths, targets, total)
+            edges, counts, longest = chunk.edges()
+            fields = finish_together(staged, {"position_ids": places, "edges": edges}, device)
+            bounds, sizes = fields.pop("edges"), [[count] for count in counts]
+            each: dict[str, Iterable[Any]] = {name: cut(field, shapes) for name, field in fields.items()}
+            each |= {"cu_seq_lens_q": cut(bounds, sizes), "cu_seq_lens_k": cut(bounds.clone(), sizes)}
+            # With a cache, transformers does not look for rows in position_ids.
+            each |= {"max_length_q": longest, "max_length_k": longest, "use_cache": repeat(False)}
+            yield from tree.rebuild_each({}, each)
+
+
+def _joined(field: Field, max_length: int | None) -> tuple[Tensor, np.ndarray]:
+    items = field.items if max_length is None else [item[:max_length] for item in field.items]
+    values, lengths = concatenate(items, field.where)
+    return cast(values, torch.int64, field.where), lengths
 
 
 def _on_host(mask: Any) -> bool:
@@ -218,15 +233,3 @@ def _check_lengths(ids: np.ndarray, labels: np.ndarray, noun: str) -> None:
             f"{noun} {row} has {ids[row]} input_ids, but {labels[row]} labels. Give one label for each id, and -100 "
             "where there is none to learn. The model shifts them itself."
         )
-
-
-class _Cut(View):
-    """A view of a ragged column that keeps the start of each row."""
-
-    def __init__(self, column: Column, max_length: int | None) -> None:
-        super().__init__(column)
-        self._max_length = max_length
-
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts, lengths = self.viewed.locate(rows)
-        return starts, lengths if self._max_length is None else np.minimum(lengths, self._max_length)

@@ -17,13 +17,14 @@ from batchloom.columns import tree
 from batchloom.columns.arrays import host_view, own_tensor, send, upload
 from batchloom.columns.column import Column, as_column, as_sequences
 from batchloom.columns.gather import (
-    end_to_end,
     gather_flat,
     gather_lengths,
+    gather_numbers,
     gather_offsets,
-    gather_row_numbers,
     row_blocks,
+    row_ids,
 )
+from batchloom.columns.layout import FLAT
 from batchloom.columns.rows import columns_of
 
 
@@ -160,7 +161,7 @@ class Graphs(EndToEnd):
                     name, own_tensor(values), lengths[nodes][first : first + len(counts)], counts, first
                 )
                 first += len(counts)
-        read_graphs = partial(gather_row_numbers, columns[nodes], arrange=end_to_end, first=0)
+        read_graphs = partial(gather_numbers, columns[nodes], arrangement=FLAT, number=partial(row_ids, first=0))
         read_counts = [partial(gather_lengths, columns[name]) for name in self._shifted]
         read = super().from_columns(data, path).value
         return Part(mapped(self._finish, read, read_graphs, partial(gather_offsets, columns[nodes]), *read_counts))

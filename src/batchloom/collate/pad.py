@@ -16,6 +16,7 @@ from batchloom.collate.sequences import (
     Derived,
     DType,
     SequenceCollate,
+    arranged,
     check_val,
     converting,
     field_name,
@@ -26,10 +27,10 @@ from batchloom.collate.sequences import (
     siblings_of,
 )
 from batchloom.columns import tree
-from batchloom.columns.arrays import cast, upload, zero
+from batchloom.columns.arrays import cast, upload
 from batchloom.columns.column import Column, as_column
-from batchloom.columns.gather import Selection, gather_dense, gather_lengths
-from batchloom.columns.layout import Padding, gather_padded
+from batchloom.columns.gather import Selection, gather_dense
+from batchloom.columns.layout import Arrangement
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import stack
 
@@ -88,8 +89,8 @@ class Pad(SequenceCollate):
             fill_value(self.val, self.dtype, "Pad")
 
     @property
-    def _padding(self) -> Padding:
-        return Padding(self.round_to, self.max_length, self.side == "left")
+    def _padding(self) -> Arrangement:
+        return Arrangement("padded", self.round_to, self.max_length, self.side == "left")
 
     @property
     def sizing(self) -> Sizing:
@@ -204,14 +205,7 @@ class Pad(SequenceCollate):
             return self._read_rows(column, path)
         if path[-1:] in (("labels",), ("attention_mask",)):
             self._warn_of_val(path, column.row_lengths())
-        fill = fill_value(self.val, self.dtype or column.dtype, tree.name(path))
-        padding, lengths = self._padding, partial(gather_lengths, column)
-        read: Reader
-        if fill.dtype == column.dtype:
-            read = partial(gather_padded, column, padding=padding, fill=fill)
-        else:  # only the new dtype may be able to hold the pad value
-            read = partial(gather_padded, column, padding=padding, fill=zero(column.dtype))
-            read = mapped(partial(_refill, padding, fill), converting(read, column, self.dtype, path), lengths)
+        read = arranged(column, self._padding, self.val, self.dtype, path)
         return Part(read, sibling_readers(column, self._derived(column.device)))
 
     def _read_rows(self, column: Column, path: tree.Path) -> Part:
@@ -237,11 +231,6 @@ class Pad(SequenceCollate):
             for number, first in enumerate(join([0]).siblings)
         ]
         return Part(mapped(lambda part: part.value, read), tuple(siblings))
-
-
-def _refill(padding: Padding, fill: Tensor, batch: Tensor, lengths: np.ndarray) -> Tensor:
-    real = upload(padding.mask(padding.kept(lengths)), batch.device)
-    return torch.where(real.view(*real.shape, *(1 for _ in batch.shape[2:])), batch, fill)
 
 
 def collate_with_padding(samples: Sequence[Sequence[Any]]) -> tuple[Any, ...]:

@@ -12,14 +12,14 @@ from batchloom._spans import positions, round_up
 from batchloom.collate.fields import Field
 from batchloom.collate.sequences import fill_value
 from batchloom.columns import compiled, tree
-from batchloom.columns.arrays import canonical, cast, dtype_of, host_view, upload
+from batchloom.columns.arrays import canonical, cast, dtype_of, host_view, scalar_on, upload
 from batchloom.columns.copier import compiled_lay_out
-from batchloom.columns.layout import Padding
+from batchloom.columns.layout import Arrangement
 from batchloom.columns.samples import as_tensors, concatenate
 
 
 def pad_vectors(
-    field: Field, padding: Padding, val: float | None, dtype: torch.dtype | None
+    field: Field, padding: Arrangement, val: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, np.ndarray]:
     """Pad rows of one axis, with no torch call per row. Also return their lengths before any cut."""
     values, lengths = concatenate(field.items, field.where, dtype)
@@ -34,7 +34,9 @@ def pad_vectors(
     mask = padding.mask(kept, width)
     if (array := host_view(values)) is None:
         fill, places = fill_value(val, values.dtype, field.where), upload(np.flatnonzero(mask), values.device)
-        return fill.to(values.device).repeat(rows * width).index_put((places,), values).view(rows, width), lengths
+        return scalar_on(fill, values.device).repeat(rows * width).index_put((places,), values).view(
+            rows, width
+        ), lengths
     padded = np.zeros((rows, width), array.dtype)
     if val:
         padded[...] = fill_value(val, values.dtype, field.where).numpy()
@@ -43,7 +45,7 @@ def pad_vectors(
 
 
 def pad_arrays(
-    field: Field, padding: Padding, val: float | None, dtype: torch.dtype | None
+    field: Field, padding: Arrangement, val: float | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, np.ndarray]:
     """Pad rows of any number of axes. Also return their extents before any cut."""
     kinds = set(map(type, field.items))
@@ -62,7 +64,7 @@ def pad_arrays(
     box = _Box(field, padding)
     pieces = list(box.pieces())
     tensors = _converted([piece for _, piece in pieces] or [[]], field.where, dtype)
-    fill = fill_value(val, tensors[0].dtype, field.where).to(tensors[0].device)
+    fill = scalar_on(fill_value(val, tensors[0].dtype, field.where), tensors[0].device)
     batch = fill.expand(len(field.items), *box.sizes).clone(memory_format=torch.contiguous_format)
     for (place, _), tensor in zip(pieces, tensors, strict=False):
         if tensor.ndim != field.rank:
@@ -71,7 +73,7 @@ def pad_arrays(
     return batch, field.extents
 
 
-def real_positions(field: Field, padding: Padding) -> np.ndarray:
+def real_positions(field: Field, padding: Arrangement) -> np.ndarray:
     """Return a mask over the rows and the sequence axes of what `pad_arrays` gives."""
     box = _Box(field, padding)
     mask = np.zeros((len(field.items), *(box.sizes[axis] for axis in field.axes)), dtype=bool)
@@ -83,7 +85,7 @@ def real_positions(field: Field, padding: Padding) -> np.ndarray:
 class _Box:
     """The room that each row of a field gets, and where its values lie in it."""
 
-    def __init__(self, field: Field, padding: Padding) -> None:
+    def __init__(self, field: Field, padding: Arrangement) -> None:
         self._field = field
         self._left = [padding.left and axis in field.axes for axis in range(field.rank)]
         self.cuts = tuple(slice(padding.max_length if axis in field.axes else None) for axis in range(field.rank))
@@ -137,7 +139,7 @@ def _alike_on_host(items: Sequence[Any], kinds: set[type]) -> tuple[np.ndarray, 
 
 
 def _pad_compiled(
-    rows: tuple[np.ndarray, ...], lengths: np.ndarray, padding: Padding, val: float | None, where: str
+    rows: tuple[np.ndarray, ...], lengths: np.ndarray, padding: Arrangement, val: float | None, where: str
 ) -> Tensor:
     kept = padding.kept(lengths)
     width = padding.width(kept)
@@ -151,14 +153,16 @@ def _pad_compiled(
     return torch.from_numpy(canonical(batch.reshape(len(rows), width, *batch.shape[1:])))
 
 
-def _pad_first_axis(rows: list[Tensor], lengths: np.ndarray, padding: Padding, val: float | None, where: str) -> Tensor:
+def _pad_first_axis(
+    rows: list[Tensor], lengths: np.ndarray, padding: Arrangement, val: float | None, where: str
+) -> Tensor:
     kept = padding.kept(lengths)
     width = padding.width(kept)
     if kept is not lengths:
         rows = [row[: padding.max_length] for row in rows]
     if kept.min() == width:
         return torch.stack(rows)
-    fill = fill_value(val, rows[0].dtype, where).to(rows[0].device)
+    fill = scalar_on(fill_value(val, rows[0].dtype, where), rows[0].device)
     joined = _cat_with_gaps(rows, (width - kept).tolist(), fill, padding.left)
     return joined.view(len(rows), width, *rows[0].shape[1:])
 

@@ -16,7 +16,8 @@ from batchloom.collate.fields import Field, is_value
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, zero
 from batchloom.columns.column import Column, as_column, as_sequences
-from batchloom.columns.gather import check_cast, gather_dense, gather_lengths
+from batchloom.columns.gather import check_cast, gather_arranged, gather_dense, gather_lengths
+from batchloom.columns.layout import Arrangement
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import NUMBERS, stack
 
@@ -113,6 +114,15 @@ def converting(read: Reader, column: Column, dtype: torch.dtype | None, path: tr
         return read
     check_cast(column, dtype, tree.name(path))
     return mapped(lambda batch: batch.to(dtype), read)
+
+
+def arranged(
+    column: Column, arrangement: Arrangement, val: float | None, dtype: torch.dtype | None, path: tree.Path
+) -> Reader:
+    """Return the reader of a ragged column's batches, converted to `dtype`, with `val` between the rows."""
+    fill = fill_value(val, dtype or column.dtype, tree.name(path))
+    check_cast(column, fill.dtype, tree.name(path))
+    return partial(gather_arranged, column, arrangement=arrangement, fill=fill)
 
 
 class Derived(NamedTuple):

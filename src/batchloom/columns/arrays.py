@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,11 @@ def zero(dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype, device="cpu")
 
 
+def scalar_on(scalar: Tensor, device: torch.device) -> Tensor:
+    """Return a 0-d tensor of the host on `device`. It is written there, which needs no copy and no wait."""
+    return scalar if device.type == "cpu" else torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
+
+
 def copies_without_waiting(device: torch.device) -> bool:
     """Whether a copy to `device` may be left running.
 
@@ -106,6 +111,14 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Put a new host array on `device`. On the CPU the tensor shares its memory."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else send(tensor, device)
+
+
+def upload_together(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Like `upload` for each of these vectors of whole numbers, with one copy for all."""
+    if device.type == "cpu":
+        return list(map(torch.from_numpy, arrays))
+    pieces = upload(np.concatenate(arrays, dtype=np.int64, casting="unsafe"), device).split(list(map(len, arrays)))
+    return [piece.to(dtype_of(array), copy=True) for piece, array in zip(pieces, arrays, strict=True)]
 
 
 def on_device(array: Array, device: torch.device) -> Array:

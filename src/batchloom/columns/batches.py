@@ -11,10 +11,10 @@ from torch import Tensor
 from batchloom._checks import flag, integer
 from batchloom._shuffle import shuffled_rows
 from batchloom.columns import tree
-from batchloom.columns.arrays import Array, cast, common_dtype, zero
+from batchloom.columns.arrays import Array, cast, common_dtype
 from batchloom.columns.column import Column, as_column, is_text
-from batchloom.columns.gather import Selection, gather_dense
-from batchloom.columns.layout import Padding, gather_padded
+from batchloom.columns.gather import Selection, gather_arranged, gather_dense
+from batchloom.columns.layout import PADDED
 from batchloom.columns.rows import Data, columns_of, count_rows, usable
 
 
@@ -22,7 +22,7 @@ def gather_column(leaf: Column | Array, selection: Selection) -> Iterator[Any]:
     """Yield a column's batches, padded with zeros if it is ragged."""
     column = as_column(leaf)
     if column.ragged:
-        return gather_padded(column, selection, Padding(), zero(column.dtype))
+        return gather_arranged(column, selection, PADDED)
     return gather_dense(column, selection)
 
 

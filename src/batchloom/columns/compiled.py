@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 _NAME = "batchloom.columns.kernel"
-_VERSION = 2
+_VERSION = 3
 
 
 def _load() -> Any:

@@ -1,14 +1,18 @@
 """Copying positions out of a column's parts, or numbering them, in two forms that give the same result.
 
-The compiled form serves contiguous arrays on the host. The portable one serves all else: it lists the position that
-each place of the result comes from, and selects these with numpy or, where numpy has no view of the values, with torch.
+The compiled form serves contiguous arrays on the host, and the portable one all other arrays. Where numpy has no view
+of the values, torch selects them by a list of the position that each place of the result comes from.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, cached_property, partial
+from itertools import count, pairwise, repeat
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from batchloom._spans import offsets_of, positions
@@ -21,39 +25,57 @@ from batchloom.columns.arrays import (
     host_view,
     own_tensor,
     row_bytes,
-    send,
+    scalar_on,
     upload,
+    upload_together,
     zero,
 )
 from batchloom.columns.mapped import Readahead
 
 THREAD_BYTES = 512 * 1024  # to start a thread takes about as long as to copy this
+_LONG_BYTES = 4096  # a span of this size is worth a Python call of its own
+_SHORT = 24  # up to this length, it costs less to list a span's positions than to copy it in blocks
+
+Staged = tuple[np.ndarray, Callable[[Tensor], Tensor]]
 
 
 class Copier:
     """Copies from a column's parts, for one pass. Results are new arrays if it is `on_host`, and else new tensors.
 
-    The 0-d `fill`, by default zero, goes between spans.
+    The 0-d `fill`, by default zero, goes between spans, and they are converted to its dtype.
     """
 
+    on_host: bool
+
     def __init__(self, parts: Sequence[Array], fill: Tensor | None = None) -> None:
-        self._given, self.features = parts, tuple(parts[0].shape[1:])
-        self._bounds, self._dtype = offsets_of([part.shape[0] for part in parts]), NUMPY_DTYPES.get(dtype_of(parts[0]))
+        self._given, self.features, self.device = parts, tuple(parts[0].shape[1:]), device_of(parts[0])
         self._fill = zero(dtype_of(parts[0])) if fill is None else fill
-        self._tensors = [part for part in parts if isinstance(part, Tensor)]
-        self._open()
+        self._dtype = NUMPY_DTYPES.get(self._fill.dtype)
+        self.position_bytes = self._fill.itemsize * math.prod(self.features)
+        self._unconverted = None
+        if self._fill.dtype != dtype_of(parts[0]) and (plain := Copier(parts)).on_host:
+            self._unconverted, self.on_host = plain, self._dtype is not None
+        else:
+            self._open()
 
     def _open(self) -> None:
-        parts = self._given
-        views = [view for view in map(host_view, parts) if view is not None]
-        self.on_host, self.position_bytes = len(views) == len(parts), row_bytes(parts[0])
-        self._parts: Sequence[Array] = views if self.on_host else parts
+        views = [view for view in map(host_view, self._given) if view is not None]
+        self.on_host = len(views) == len(self._given)
+        self._parts: Sequence[Array] = views if self.on_host else self._given
+        self._tensors = [part for part in self._given if isinstance(part, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors)) if self.on_host else []
-        contiguous = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
-        self._is_compiled = contiguous and self.position_bytes > 0 and compiled.kernel is not None
+        is_plain = self.on_host and all(view.flags.c_contiguous and view.dtype.isnative for view in views)
+        self._is_compiled = is_plain and self.position_bytes > 0 and compiled.kernel is not None
         self._source = compiled.kernel.hold(tuple(views), self.position_bytes) if self._is_compiled else None
-        self._pattern = self._fill.numpy().tobytes() if self._is_compiled else None
-        self._readahead = Readahead(parts, self._bounds) if contiguous and Readahead.serves(parts) else None
+        self._bytes = list(map(_bytes_of, views)) if is_plain and self.position_bytes and not self._is_compiled else []
+        self._blank: Any = ()  # padding to copy from, which grows as needed
+        self._host_fill: Any = self._fill.numpy() if self.on_host else None
+        are_mapped = is_plain and Readahead.serves(self._given)
+        self._readahead = Readahead(self._given, self._bounds) if are_mapped else None
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        return offsets_of([part.shape[0] for part in self._given])
 
     def _prepare(self, starts: np.ndarray, lengths: np.ndarray | int) -> None:
         # When a tensor is sent to another process its memory moves, and numpy's view of it dangles.
@@ -81,37 +103,79 @@ class Copier:
         return _select(self._join(pieces), places)
 
     def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
-        """Return `total` positions with each span at its target, and the fill elsewhere. The targets rise."""
+        """Return `total` positions with each span at its target, and the fill elsewhere. Targets come in any order."""
+        if self._unconverted is not None:  # end to end first, so that no padding is converted
+            offsets = offsets_of(lengths)
+            values = torch.from_numpy(self._unconverted.lay_out(starts, lengths, offsets[:-1], int(offsets[-1])))
+            return Copier([values.to(self._fill.dtype)], self._fill).lay_out(offsets[:-1], lengths, targets, total)
+        if not self.on_host:
+            index, select = self.staged(starts, lengths, targets, total)
+            return select(upload(index, self.device))
         self._prepare(starts, lengths)
-        if self._is_compiled:
-            out = np.empty((total, *self.features), self._dtype)
-            compiled.kernel.lay_out(self._source, out, starts, lengths, targets, self._pattern, _threads(out))
-            return out
-        fill = self._fill
-        if not (used := int(lengths.sum())):
-            blank = send(fill, device_of(self._parts[0])).expand(total, *self.features)
-            return self._join([self._parts[0][:0], blank.numpy() if self.on_host else blank])  # keeps autograd's link
-        values = self._parts[0]
-        if len(self._parts) > 1:
-            numbers = self._part_numbers(starts)
-            spans = zip(numbers.tolist(), (starts - self._bounds[numbers]).tolist(), lengths.tolist(), strict=True)
-            values = self._join([self._parts[number][start : start + length] for number, start, length in spans])
-            starts = lengths.cumsum() - lengths
-        if used == total:
+        if not self._is_compiled:
+            return self._lay_out_portably(starts, lengths, targets, total)
+        out, fill = np.empty((total, *self.features), self._dtype), self._host_fill.tobytes()
+        compiled.kernel.lay_out(self._source, out, starts, lengths, targets, fill, _threads(out))
+        return out
+
+    def _lay_out_portably(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
+        """The longer the spans are, the larger the pieces in which they are copied."""
+        values, shape = self._parts[0], (total, *self.features)
+        if len(self._parts) > 1 or not 0 < total * self.position_bytes < _LONG_BYTES * len(starts):
+            return self._one_by_one(starts, lengths, targets, np.empty(shape, self._dtype))
+        if total < _SHORT * len(starts) and total == lengths.sum() and (targets[1:] >= targets[:-1]).all():
             return _select(values, positions(starts, lengths))
-        # Each span is read with the gap before it, and the last also with the gap after it. The gaps are then filled.
-        edges = np.empty(2 * len(starts) + 2, np.int64)
-        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, targets, targets + lengths, total
-        runs = edges[1:] - edges[:-1]
-        read = runs[:-1:2] + lengths
-        read[-1] += runs[-1]
-        selected = _select(values, positions(starts - runs[:-1:2], read), clip=True)
-        is_gap = (np.arange(len(runs)) & 1 == 0).repeat(runs)
-        if isinstance(selected, np.ndarray):
-            selected[is_gap] = fill.numpy()
-            return selected
-        gaps = upload(is_gap, selected.device).view(-1, *(1 for _ in self.features))
-        return torch.where(gaps, send(fill, selected.device), selected)
+        out = np.full(shape, self._host_fill)
+        _copy_in_blocks(np.asarray(values), out, starts, lengths, targets)
+        return out
+
+    def _one_by_one(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, out: np.ndarray) -> Array:
+        # Python slices plain bytes several times as fast as numpy slices an array.
+        parts, into, unit = (self._bytes, _bytes_of(out), self.position_bytes) if self._bytes else (self._parts, out, 1)
+        pieces, written = self._pieces(parts, starts, lengths, unit), 0
+        for target, length, number in [*sorted(zip(targets.tolist(), lengths.tolist(), count())), (len(out), 0, 0)]:
+            if (gap := (target - written) * unit) > len(self._blank):
+                blank = np.full((2 * (target - written), *self.features), self._host_fill)
+                self._blank = _bytes_of(blank) if self._bytes else blank
+            if gap > 0:
+                into[written * unit : target * unit], written = self._blank[:gap], target
+            if length:
+                into[target * unit : (written := target + length) * unit] = pieces[number]
+        return out
+
+    def staged(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Staged:
+        """Do `lay_out` in two steps: return an array, and the function that makes the result of it on the device."""
+        if self.on_host:
+            return np.asarray(self.lay_out(starts, lengths, targets, total)), lambda result: result
+        values = self._parts[0]
+        if len(self._parts) > 1 or not isinstance(values, Tensor):
+            values, starts = self._join(self._pieces(self._parts, starts, lengths)), lengths.cumsum() - lengths
+        index = Numberer(rising=True).lay_out(starts + 1, lengths, targets, total)
+        index -= 1
+        return index, partial(self._selected, values, int(lengths.sum()))
+
+    def _selected(self, values: Any, used: int, index: Tensor) -> Tensor:
+        """Return `values[index]`, with the fill where the index is -1, which is in all but `used` places."""
+        dtype = self._fill.dtype
+        if used == len(index):
+            return values.index_select(0, index).to(dtype)
+        if not used:  # joined to the values, for autograd's link
+            return torch.cat([values[:0].to(dtype), self._device_fill.expand(len(index), *self.features)])
+        gaps = (index < 0).view(-1, *(1 for _ in self.features))
+        return torch.where(gaps, self._device_fill, values.index_select(0, index.clamp(min=0)).to(dtype))
+
+    @cached_property
+    def _device_fill(self) -> Tensor:
+        return scalar_on(self._fill, self.device)
+
+    def _pieces(self, parts: Sequence[Any], starts: np.ndarray, lengths: np.ndarray, unit: int = 1) -> list[Any]:
+        """Return the spans as slices of `parts`, in which a position has `unit` items."""
+        each: Iterable[Any] = repeat(parts[0])
+        if len(parts) > 1:
+            numbers = self._part_numbers(starts)
+            each, starts = map(parts.__getitem__, numbers.tolist()), starts - self._bounds[numbers]
+        spans = zip(each, starts.tolist(), lengths.tolist(), strict=False)
+        return [part[start * unit : (start + length) * unit] for part, start, length in spans]
 
     def _part_numbers(self, starts: np.ndarray) -> np.ndarray:
         return self._bounds[1:-1].searchsorted(starts, "right")
@@ -120,6 +184,52 @@ class Copier:
         if self.on_host:
             return np.concatenate(pieces, dtype=self._dtype)
         return torch.cat([piece if isinstance(piece, Tensor) else own_tensor(piece) for piece in pieces])
+
+
+def finish_together(
+    staged: Mapping[str, Staged], beside: Mapping[str, np.ndarray], device: torch.device
+) -> dict[str, Tensor]:
+    """Finish staged columns of whole numbers, and put new vectors `beside` them, with one copy to the device."""
+    arrays = {name: array for name, (array, _) in staged.items()} | dict(beside)
+    sent = dict(zip(arrays, upload_together(list(arrays.values()), device), strict=True))
+    return sent | {name: finish(sent[name]) for name, (_, finish) in staged.items()}
+
+
+def _bytes_of(array: np.ndarray) -> Any:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _copy_in_blocks(
+    values: np.ndarray, out: np.ndarray, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray
+) -> None:
+    """Copy each span as two blocks that overlap, its head and its tail, whose size is a power of two.
+
+    numpy takes about as long to select a block as to select one number.
+    """
+    powers = np.frexp(lengths)[1].astype(np.uint8)
+    order = powers.argsort(kind="stable")
+    tails = (lengths - np.left_shift(1, powers, dtype=np.int64) // 2)[order]
+    sources, places = starts[order].repeat(2), targets[order].repeat(2)
+    sources[1::2] += tails
+    places[1::2] += tails
+    as_bytes = values.flags.c_contiguous and values.dtype == out.dtype
+    for power, (first, stop) in enumerate(pairwise((2 * np.bincount(powers).cumsum()).tolist())):
+        if first < stop:
+            blocks = _blocks(values, 1 << power, as_bytes)[sources[first:stop]]
+            _blocks(out, 1 << power, as_bytes)[places[first:stop]] = blocks
+
+
+@cache
+def _bytes_type(size: int) -> np.dtype:
+    return np.dtype(f"V{size}")
+
+
+def _blocks(array: np.ndarray, size: int, as_bytes: bool) -> np.ndarray:
+    """Return a view whose item `i` is `array[i:i + size]`."""
+    if as_bytes:
+        width = array.nbytes // len(array)
+        return np.ndarray(len(array) - size + 1, _bytes_type(size * width), array, 0, (width,))
+    return sliding_window_view(array, size, 0, writeable=array.flags.writeable)
 
 
 def compiled_lay_out(
@@ -134,14 +244,14 @@ def compiled_lay_out(
 
 
 class Numberer:
-    """Stands in for a `Copier`. Each span counts up from its start if `rising`, and else repeats that number."""
+    """Stands in for a `Copier`. Each span counts up from its start, at least 0, if `rising`, and else repeats it."""
 
     on_host, position_bytes, features = True, 8, ()
 
     def __init__(self, rising: bool) -> None:
         self._rising = rising
 
-    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Array:
+    def lay_out(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> np.ndarray:
         """Return `total` numbers with each span at its target, and 0 elsewhere.
 
         >>> Numberer(rising=True).lay_out(np.array([5, 1]), np.array([2, 1]), np.array([0, 3]), 5).tolist()
@@ -151,8 +261,18 @@ class Numberer:
             out = np.empty(total, np.int64)
             compiled.kernel.count(out, starts, lengths, targets, self._rising)
             return out
-        out = np.zeros(total, np.int64)
-        out[positions(targets, lengths)] = positions(starts, lengths) if self._rising else starts.repeat(lengths)
+        if (targets[1:] < targets[:-1] + lengths[:-1]).any():
+            order = np.flatnonzero(lengths)
+            order = order[targets[order].argsort()]
+            starts, lengths, targets = starts[order], lengths[order], targets[order]
+        # Gaps and spans take turns. A gap starts so far below zero that it never rises above it.
+        edges, firsts = np.empty(2 * len(starts) + 2, np.int64), np.empty(2 * len(starts) + 1, np.int64)
+        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, targets, targets + lengths, total
+        firsts[::2], firsts[1::2] = (-total, starts - targets) if self._rising else (0, starts)
+        out = firsts.repeat(edges[1:] - edges[:-1])
+        if self._rising:
+            out += np.arange(total)
+            out[out < 0] = 0
         return out
 
 
@@ -170,12 +290,11 @@ def _threads(out: np.ndarray) -> int:
     return min(torch.get_num_threads(), out.nbytes // THREAD_BYTES)
 
 
-def _select(values: Array, index: np.ndarray, clip: bool = False) -> Array:
-    """Return `values[index]`, contiguous and in this machine's byte order. `clip` moves a stray index inside."""
-    if isinstance(values, np.ndarray) and values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative:
-        return values.take(index, 0, mode="clip" if clip else "raise")
-    index = index.clip(0, len(values) - 1) if clip else index
+def _select(values: Array, index: np.ndarray) -> Array:
+    """Return `values[index]`, contiguous and in this machine's byte order."""
     if isinstance(values, Tensor):
         return values.index_select(0, upload(index, values.device))
+    if values.flags.c_contiguous and values.flags.aligned and values.dtype.isnative:
+        return values.take(index, 0)
     # `take` would first copy the whole array.
     return np.ascontiguousarray(values[index], dtype=values.dtype.newbyteorder("="))

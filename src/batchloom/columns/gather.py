@@ -1,33 +1,26 @@
-"""Gathers of whole batches from one column.
-
-Note [Host gathers]: small batches gain when many are gathered at once, into one chunk. Torch views of a chunk would
-share a version counter and save the whole chunk. `torch.from_numpy` on a numpy slice gives a tensor with a storage of
-its own, which still keeps the chunk alive. Whatever numpy cannot view goes through torch, one batch at a time.
-"""
+"""Gathers of whole batches from one column. See Note [Host gathers] in layout.py."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property, partial
-from itertools import chain, pairwise, repeat
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom._spans import offsets_of, positions
-from batchloom.columns.arrays import Array, always_holds, blocks, cast, own_tensor, upload, zero
+from batchloom._spans import group_runs, offsets_of
+from batchloom.columns.arrays import Array, always_holds, blocks, cast, own_tensor, upload
 from batchloom.columns.column import Column, as_column, decode
 from batchloom.columns.copier import Copier, Numberer
+from batchloom.columns.layout import CHUNK_BATCHES, CHUNK_BYTES, FLAT, Arrangement, Layout, cut
 
-CHUNK_BYTES = 256 * 1024
-CHUNK_BATCHES = 64
 _STRETCH_ROWS = 65_536
 _BLOCK_ROWS = 16_384
 _BLOCK_BYTES = 1 << 22
 
 T = TypeVar("T")
-
-_view: Callable[..., np.ndarray] = np.ndarray  # of a shape, a dtype, a buffer and an offset in bytes
+Numbering = Callable[[Layout], Iterator[Tensor]]
 
 
 class Selection:
@@ -54,7 +47,7 @@ class Selection:
 
         Readers that advance together get the same objects, and share work through `once`.
         """
-        for first, stop in pairwise(self.once("stretches", partial(_groups, self.bounds, _STRETCH_ROWS))):
+        for first, stop in pairwise(self.once("stretches", partial(group_runs, self.bounds, _STRETCH_ROWS))):
             if self._latest is None or self._latest[0] != first:
                 bounds = self.bounds[first : stop + 1].astype(np.int64)
                 self._latest = first, Selection(self.order[bounds[0] : bounds[-1]].astype(np.int64), bounds - bounds[0])
@@ -66,36 +59,7 @@ class Selection:
         return self._known[key]
 
 
-class Placement(NamedTuple):
-    """Where the rows of some batches go, with the batches flattened and laid end to end."""
-
-    lengths: np.ndarray  # how many positions of each row are kept
-    targets: np.ndarray  # where each row starts; these rise
-    shapes: np.ndarray  # each batch's shape, without the feature axes
-    skipped: np.ndarray | None = None  # how many positions of each row come before those that are kept
-
-
-# From the lengths of some batches' rows, and each batch's bounds among them. Equal ones share their result.
-Arrangement = Callable[[np.ndarray, np.ndarray], Placement]
-
-
-def end_to_end(lengths: np.ndarray, bounds: np.ndarray) -> Placement:
-    offsets = offsets_of(lengths)
-    return Placement(lengths, offsets[:-1], np.diff(offsets[bounds])[:, None])
-
-
-def _groups(offsets: np.ndarray, size: int) -> list[int]:
-    """Group neighbouring runs, to under twice `size`. Return each group's first run, and then the count of runs.
-
-    >>> _groups(offsets_of([1, 2, 9, 1, 1]), 4)
-    [0, 2, 3, 5]
-    """
-    large = np.diff(offsets) >= size
-    ends_group = (offsets[1:-1] // size != offsets[:-2] // size) | large[1:]
-    return [0, *(np.flatnonzero(ends_group) + 1).tolist(), len(large)] if len(large) else [0]
-
-
-def _cut(chunk: Any, bounds: np.ndarray) -> list[Any]:
+def _split(chunk: Any, bounds: np.ndarray) -> list[Any]:
     return [chunk[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
@@ -118,7 +82,7 @@ def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Itera
         starts, size = column.checked_spans(stretch.order)[0], stretch.largest
         batch_bytes = max(1, size * copier.position_bytes)
         if len(column.parts) == 1 and isinstance(values, Tensor) and _is_for_torch(values, copier, batch_bytes):
-            yield map(partial(values.index_select, 0), _cut(upload(starts, values.device), stretch.bounds))
+            yield map(partial(values.index_select, 0), _split(upload(starts, values.device), stretch.bounds))
             continue
         step = min(CHUNK_BATCHES, max(1, CHUNK_BYTES // batch_bytes)) if copier.on_host else 1
         bounds = stretch.bounds.tolist()
@@ -130,7 +94,7 @@ def _dense_chunks(column: Column, copier: Copier, selection: Selection) -> Itera
             elif len(chunk) == count * size:  # numpy steps through an axis faster than Python can slice
                 yield map(torch.from_numpy, chunk.reshape(count, size, *features))
             else:
-                yield map(torch.from_numpy, _cut(chunk, stretch.bounds[first : first + count + 1] - bounds[first]))
+                yield map(torch.from_numpy, _split(chunk, stretch.bounds[first : first + count + 1] - bounds[first]))
 
 
 def _is_for_torch(values: Tensor, copier: Copier, batch_bytes: int) -> bool:
@@ -144,68 +108,65 @@ def _is_for_torch(values: Tensor, copier: Copier, batch_bytes: int) -> bool:
 def gather_lengths(column: Column, selection: Selection) -> Iterator[np.ndarray]:
     """Yield the lengths of each batch's rows, as new arrays."""
     for stretch in selection.stretches():
-        yield from map(np.ndarray.copy, _cut(_located(column, stretch)[1], stretch.bounds))
+        yield from map(np.ndarray.copy, _split(_located(column, stretch)[1], stretch.bounds))
 
 
 def gather_offsets(column: Column, selection: Selection) -> Iterator[np.ndarray]:
     """Yield where each row starts when a batch's rows lie end to end, and where the last one ends, as new arrays."""
-    for stretch, _, placed in placements(column, selection, end_to_end):
-        offsets = np.append(placed.targets, placed.targets[-1] + placed.lengths[-1])
+    for stretch, _, layout in layouts(column, selection, FLAT):
+        offsets = np.append(layout.targets, layout.targets[-1] + layout.lengths[-1])
         yield from (offsets[start : stop + 1] - offsets[start] for start, stop in stretch.spans())
 
 
 def gather_flat(column: Column, selection: Selection) -> Iterator[Tensor]:
     """Yield the values of each batch's rows, end to end."""
-    return gather_arranged(column, selection, end_to_end, zero(column.dtype))
+    return gather_arranged(column, selection, FLAT)
 
 
-Placed = tuple[Selection, np.ndarray, Placement]
-
-
-def placements(column: Column, selection: Selection, arrange: Arrangement) -> Iterator[Placed]:
-    """Yield each stretch of batches, where its rows' kept positions start in the column, and where they go."""
+def layouts(
+    column: Column, selection: Selection, arrangement: Arrangement
+) -> Iterator[tuple[Selection, np.ndarray, Layout]]:
+    """Yield each stretch of batches, where its rows start in the column, and where they go."""
     for stretch in selection.stretches():
         starts, lengths = _located(column, stretch)
-        placed = stretch.once((column, arrange), partial(arrange, lengths, stretch.bounds))
-        yield stretch, starts if placed.skipped is None else starts + placed.skipped, placed
+        yield stretch, starts, stretch.once((column, arrangement), partial(arrangement.place, lengths, stretch.bounds))
 
 
-def gather_arranged(column: Column, selection: Selection, arrange: Arrangement, fill: Tensor) -> Iterator[Tensor]:
-    """Yield each batch's rows where `arrange` places them, with the 0-d `fill` between."""
-    return chain.from_iterable(_laid_out(Copier(column.parts, fill), placements(column, selection, arrange)))
+def gather_arranged(
+    column: Column, selection: Selection, arrangement: Arrangement, fill: Tensor | None = None
+) -> Iterator[Tensor]:
+    """Yield each batch's rows as `arrangement` has them, with the 0-d `fill`, by default zero, between."""
+    copier, stretches = Copier(column.parts, fill), layouts(column, selection, arrangement)
+    return chain.from_iterable(copied(copier, starts, layout) for _, starts, layout in stretches)
 
 
-def gather_positions(column: Column, selection: Selection, arrange: Arrangement) -> Iterator[Tensor]:
-    """Yield, on the host, each arranged value's position in its row, and 0 at padding."""
-    runs = ((part, np.zeros_like(starts), placed) for part, starts, placed in placements(column, selection, arrange))
-    return chain.from_iterable(_laid_out(Numberer(rising=True), runs))
+def gather_numbers(
+    column: Column, selection: Selection, arrangement: Arrangement, number: Numbering
+) -> Iterator[Tensor]:
+    """Yield what `number` makes of each batch's layout."""
+    return chain.from_iterable(number(layout) for _, _, layout in layouts(column, selection, arrangement))
 
 
-def gather_row_numbers(column: Column, selection: Selection, arrange: Arrangement, first: int) -> Iterator[Tensor]:
-    """Yield, on the host, the number of each arranged value's row in its batch, from `first` on, and 0 at padding."""
-    stretches = placements(column, selection, arrange)
-    runs = ((part, positions(first, np.diff(part.bounds)), placed) for part, _, placed in stretches)
-    return chain.from_iterable(_laid_out(Numberer(rising=False), runs))
+def copied(copier: Copier, starts: np.ndarray, layout: Layout) -> Iterator[Tensor]:
+    """Yield the batches of the rows that begin at `starts`."""
+    return _laid_out(copier, starts if layout.skipped is None else starts + layout.skipped, layout)
 
 
-def _laid_out(copier: Copier | Numberer, stretches: Iterable[Placed]) -> Iterator[Iterable[Tensor]]:
-    """Yield the batches of one chunk after another. See Note [Host gathers]."""
-    for stretch, starts, placed in stretches:
-        sizes, shapes = placed.shapes.prod(1), [(*shape, *copier.features) for shape in placed.shapes.tolist()]
-        costs = np.maximum(sizes * copier.position_bytes, CHUNK_BYTES // CHUNK_BATCHES)
-        groups = np.array(_groups(offsets_of(costs), CHUNK_BYTES) if copier.on_host else range(len(stretch) + 1))
-        ends, rows = offsets_of(sizes), stretch.bounds[groups]
-        bases = ends[groups]
-        targets = placed.targets - bases[:-1].repeat(np.diff(rows))
-        offsets = ((ends[:-1] - bases[:-1].repeat(np.diff(groups))) * copier.position_bytes).tolist()
-        chunks = zip(pairwise(groups.tolist()), pairwise(rows.tolist()), np.diff(bases).tolist(), strict=True)
-        for (first, stop), (low, high), total in chunks:
-            chunk = copier.lay_out(starts[low:high], placed.lengths[low:high], targets[low:high], total)
-            if isinstance(chunk, Tensor):
-                yield (chunk.view(shapes[first]),)
-            else:
-                views = map(_view, shapes[first:stop], repeat(chunk.dtype), repeat(chunk), offsets[first:stop])
-                yield map(torch.from_numpy, views)
+def position_ids(layout: Layout) -> Iterator[Tensor]:
+    """Yield, on the host, each value's position in its row, and 0 at padding."""
+    return _laid_out(Numberer(rising=True), np.zeros_like(layout.targets), layout)
+
+
+def row_ids(layout: Layout, first: int = 1) -> Iterator[Tensor]:
+    """Yield, on the host, the number of each value's row in its batch, from `first` on, and 0 at padding."""
+    return _laid_out(Numberer(rising=False), layout.row_numbers(first), layout)
+
+
+def _laid_out(source: Copier | Numberer, starts: np.ndarray, layout: Layout) -> Iterator[Tensor]:
+    return chain.from_iterable(
+        cut(source.lay_out(starts[chunk.rows], chunk.lengths, chunk.targets, chunk.total), chunk.shapes)
+        for chunk in layout.chunks(source.position_bytes if source.on_host else None)
+    )
 
 
 def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
@@ -213,7 +174,7 @@ def row_blocks(column: Column) -> Iterator[tuple[Array, np.ndarray]]:
     copier, parts = Copier(column.parts), column.parts
     for first in range(0, len(column), _BLOCK_ROWS):
         all_starts, all_lengths = column.checked_spans(np.arange(first, min(first + _BLOCK_ROWS, len(column))))
-        for start, stop in pairwise(_groups(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
+        for start, stop in pairwise(group_runs(offsets_of(all_lengths * copier.position_bytes), _BLOCK_BYTES)):
             starts, lengths = all_starts[start:stop], all_lengths[start:stop]
             offsets = offsets_of(lengths)
             if len(parts) == 1 and np.array_equal(starts - starts[0], offsets[:-1]):

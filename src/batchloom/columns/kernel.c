@@ -20,7 +20,7 @@
 #undef MIN
 #define MIN(one, other) ((one) < (other) ? (one) : (other))
 
-#define VERSION 2       /* raised, here and in compiled.py, when a function is added or changed */
+#define VERSION 3       /* raised, here and in compiled.py, when a function is added or changed */
 #define SOURCE "batchloom.source"
 #define BLOCK 1024      /* rows whose addresses are found before any of them is copied */
 #define AHEAD 16        /* rows that are requested from memory before they are needed */
@@ -44,6 +44,7 @@ typedef struct {
     int64_t rows, begin, end;
     char *out;
     const char *pattern;
+    int scattered; /* the spans do not lie in order, so all of `out` was filled beforehand */
     int failed;
     PyThread_type_lock running;
 } Job;
@@ -97,7 +98,7 @@ INLINE int copy_numbers(const Job *job, const int64_t width)
 
 /* Rows lie far apart, where the processor cannot foresee them, so each is requested AHEAD rows before it is copied.
  * Dense rows have the length 1 and no gaps. */
-INLINE int copy_spans(const Job *job, const int dense)
+INLINE int copy_spans(const Job *job, const int dense, const int scattered)
 {
     const char *from[BLOCK];
     const int64_t width = job->source->width, end = job->end * width;
@@ -123,14 +124,14 @@ INLINE int copy_spans(const Job *job, const int dense)
                 return 1;
             if (row + ahead < count)
                 request(from[row + ahead], sizes[row + ahead], dense);
-            if (target > written)
+            if (target > written && !scattered)
                 fill(job->out + written, target - written, job->pattern);
             if (size > 0)
                 memcpy(job->out + target, from[row], (size_t)size);
-            written = target + size;
+            written = scattered ? 0 : target + size;
         }
     }
-    if (end > written)
+    if (end > written && !scattered)
         fill(job->out + written, end - written, job->pattern);
     return 0;
 }
@@ -139,38 +140,49 @@ INLINE int copy_spans(const Job *job, const int dense)
  * written BURST numbers at a time, and what follows overwrites those that were too many. */
 INLINE int count_runs(const Job *job, const uint64_t step)
 {
+    const int scattered = job->scattered;
     uint64_t *out = (uint64_t *)job->out;
     int64_t written = 0;
+    if (scattered)
+        memset(out, 0, (size_t)job->end * 8);
     for (int64_t row = 0; row < job->rows; row++) {
         const int64_t target = job->targets[row], length = job->lengths[row];
         if (target < written || target > job->end || length < 0 || length > job->end - target)
             return 1;
-        if (target > written)
+        if (target > written && !scattered)
             memset(out + written, 0, (size_t)(target - written) * 8);
         uint64_t number = (uint64_t)job->starts[row], *at = out + target, *stop = at + length;
-        if (job->end - target - length >= BURST)
+        if (job->end - target - length >= BURST && !scattered)
             for (; at < stop; at += BURST, number += BURST * step)
                 for (uint64_t place = 0; place < BURST; place++)
                     at[place] = number + place * step;
         for (; at < stop; at++, number += step)
             *at = number;
-        written = target + length;
+        written = scattered ? 0 : target + length;
     }
-    if (job->end > written)
+    if (job->end > written && !scattered)
         memset(out + written, 0, (size_t)(job->end - written) * 8);
     return 0;
+}
+
+static int is_scattered(const int64_t *lengths, const int64_t *targets, int64_t rows)
+{
+    int found = 0;
+    for (int64_t row = 1; row < rows; row++)
+        found |= (uint64_t)targets[row] < (uint64_t)targets[row - 1] + (uint64_t)lengths[row - 1];
+    return found;
 }
 
 static int copy(const Job *job)
 {
     if (job->lengths)
-        return copy_spans(job, 0);
+        return job->scattered ? copy_spans(job, 0, 1) : copy_spans(job, 0, 0);
     switch (job->source->count == 1 ? job->source->width : 0) {
     case 1: return copy_numbers(job, 1);
     case 2: return copy_numbers(job, 2);
     case 4: return copy_numbers(job, 4);
     case 8: return copy_numbers(job, 8);
-    default: return copy_spans(job, 1);
+    default: return copy_spans(job, 1, 0);
     }
 }
 
@@ -203,12 +215,13 @@ static PyObject *run(const Job *whole, int threads)
         if (number == 0)
             continue;
         job->starts += first;
-        job->begin = first;
         if (whole->lengths) {
             job->lengths += first;
             job->targets += first;
-            job->begin = job->targets[0];
         }
+        if (whole->scattered)
+            continue;
+        job->begin = whole->lengths ? job->targets[0] : first;
         if (job->begin < jobs[number - 1].begin || job->begin > whole->end)
             return outside();
         jobs[number - 1].end = job->begin;
@@ -325,7 +338,9 @@ static PyObject *lay_out(PyObject *module, PyObject *arguments)
             memcpy(pattern + at, value, (size_t)size);
         const Job job = {.source = source, .starts = starts.buf, .lengths = lengths.buf, .targets = targets.buf,
                          .rows = rows, .end = out.len / source->width, .out = out.buf,
-                         .pattern = zero ? NULL : pattern};
+                         .pattern = zero ? NULL : pattern, .scattered = is_scattered(lengths.buf, targets.buf, rows)};
+        if (job.scattered)
+            fill(job.out, job.end * source->width, job.pattern);
         result = run(&job, threads);
     }
     PyBuffer_Release(&out);
@@ -346,7 +361,8 @@ static PyObject *count(PyObject *module, PyObject *arguments)
     if (holds_integers(&out, out.len / 8) && holds_integers(&firsts, rows) && holds_integers(&lengths, rows) &&
         holds_integers(&targets, rows)) {
         const Job job = {.starts = firsts.buf, .lengths = lengths.buf, .targets = targets.buf, .rows = rows,
-                         .end = out.len / 8, .out = out.buf};
+                         .end = out.len / 8, .out = out.buf,
+                         .scattered = is_scattered(lengths.buf, targets.buf, rows)};
         Py_BEGIN_ALLOW_THREADS
         failed = rising ? count_runs(&job, 1) : count_runs(&job, 0);
         Py_END_ALLOW_THREADS
@@ -398,9 +414,9 @@ static PyMethodDef functions[] = {
     {"take", take, METH_VARARGS,
      "take(source, out, starts, threads): copy one position for each start, end to end."},
     {"lay_out", lay_out, METH_VARARGS,
-     "lay_out(source, out, starts, lengths, targets, fill, threads): copy spans to rising targets, and fill the rest."},
+     "lay_out(source, out, starts, lengths, targets, fill, threads): copy spans to their targets, and fill the rest."},
     {"count", count, METH_VARARGS,
-     "count(out, firsts, lengths, targets, rising): write runs of int64 at rising targets, and zero the rest."},
+     "count(out, firsts, lengths, targets, rising): write runs of int64 at their targets, and zero the rest."},
     {"locate", locate, METH_VARARGS,
      "locate(out, offsets, rows): write each row's start, and then each row's length."},
     {NULL, NULL, 0, NULL},

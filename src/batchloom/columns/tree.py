@@ -68,7 +68,7 @@ def rebuild(node: Any, children: Mapping[Any, Any]) -> Any:
     return builder(node, children)(children.values())
 
 
-def rebuild_each(node: Any, children: Mapping[Any, Iterator[Any]]) -> Iterator[Any]:
+def rebuild_each(node: Any, children: Mapping[Any, Iterable[Any]]) -> Iterator[Any]:
     """Like `rebuild`, once for each step of the iterators. Tuples and dicts cost no Python call."""
     steps = zip(*children.values(), strict=False)
     if not children:
