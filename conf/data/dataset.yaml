@@ -13,8 +13,13 @@ seed: null  # null: the seed given to seed_everything
 transform: null  # a function of each whole batch, or such functions by split name
 weights: null
 replacement: true  # false: each weighted row comes its expected number of times, rounded
+shuffle: true
+eval_batch_size: null  # for validation, testing and prediction; null: as in training
+eval_sampler: null  # choose a file with: +data/sampler@data.eval_sampler=length_buckets
+eval_collate: null  # choose a file with: +data/collate@data.eval_collate=pad
 pin_memory: false
 num_workers: 0
 persistent_workers: false
 prefetch_factor: null
 multiprocessing_context: null
+timeout: 0  # seconds to wait for a worker's batch; 0: no limit

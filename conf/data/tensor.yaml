@@ -13,6 +13,10 @@ seed: null  # null: the seed given to seed_everything
 transform: null  # a function of each whole batch, or such functions by split name
 weights: null
 replacement: true  # false: each weighted row comes its expected number of times, rounded
+shuffle: true
+eval_batch_size: null  # for validation, testing and prediction; null: as in training
+eval_sampler: null  # choose a file with: +data/sampler@data.eval_sampler=length_buckets
+eval_collate: null  # choose a file with: +data/collate@data.eval_collate=pad
 pin_memory: false
 on_device: false
 prefetch: 0  # batches that a thread makes ahead

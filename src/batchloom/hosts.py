@@ -73,6 +73,12 @@ def job_ranks() -> tuple[int, int]:
     return 0, 1
 
 
+def from_all_ranks(value: Any) -> list[Any]:
+    values: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
 def warn_of_shares(world_size: int, may_be_forgotten: bool) -> None:
     """Warn if a pass that takes one of `world_size` shares is shared out again, or not at all."""
     dealt, ranks = _accelerate_shares(), job_ranks()[1]

@@ -30,6 +30,11 @@ class OwnCollate(Collate):
 
 
 def as_collate(collate: CollateLike) -> Collate:
+    if isinstance(collate, Mapping):
+        raise TypeError(
+            "A mapping is not a collate. For one by field, give Group(mapping). A DataModule takes another collate "
+            "for validation, testing and prediction as eval_collate."
+        )
     if isinstance(collate, type) or not callable(collate):
         raise TypeError(f"{collate!r:.60} is not a collate. Give an instance such as Pad(), or a function of samples.")
     # A subclass of ours with a call of its own must be called, and not bypassed by a gather.

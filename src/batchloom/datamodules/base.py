@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from lightning import LightningDataModule
@@ -10,17 +10,17 @@ from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchloom import hosts
-from batchloom._checks import flag, integer, optional_integer
+from batchloom._checks import flag, optional_integer
 from batchloom.collate.group import CollateLike
 from batchloom.datamodules import trainer_state
 from batchloom.datamodules.fit_driver import FitDriver
-from batchloom.datamodules.ranks import check_ranks_agree, in_order
 from batchloom.datamodules.splits import (
     LoaderCache,
     Look,
     Order,
     Splits,
     check_each_row_once,
+    check_ranks_agree,
     evaluation_sampler,
     is_own_instance,
     keys_for,
@@ -29,10 +29,10 @@ from batchloom.datamodules.splits import (
     transform_for,
     warn_of_lone_rows,
 )
-from batchloom.datamodules.weighting import LossWeights
 from batchloom.loaders.base import Loader, SamplerLike, Transform
 from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
+from batchloom.loaders.weighting import Across, By
 from batchloom.sampling.keys import PerRow
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.randomness import resolve_seed
@@ -60,15 +60,23 @@ class PlannedDataModule(LightningDataModule):
         keys: KeysBySplit | None,
         weights: PerRow | None,
         replacement: bool,
+        shuffle: bool,
+        eval_batch_size: int | None,
+        eval_sampler: SamplerLike | None,
+        eval_collate: CollateLike | None,
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict = (splits.get(split) for split in SPLITS)
         self.sampler, self.collate, self.keys, self.weights = sampler, collate, keys, weights
         self.batch_size, self.replacement = batch_size, flag("replacement", replacement)
         self.seed, self.transform = optional_integer("seed", seed, 0), transform
+        self.shuffle, self.eval_batch_size = (
+            flag("shuffle", shuffle),
+            optional_integer("eval_batch_size", eval_batch_size),
+        )
+        self.eval_sampler, self.eval_collate = eval_sampler, eval_collate
         self._cache = LoaderCache()
         self._driver = FitDriver(self, partial(self._cache.last, "train"))
-        self._loss_weights: LossWeights | None = None
         self._loaded_place: Mapping[str, Any] | None = None
         self._check_options()
         for split in self._given():
@@ -165,37 +173,24 @@ class PlannedDataModule(LightningDataModule):
     def _transfer(self, batch: Any, device: torch.device, dataloader_idx: int = 0) -> Any:
         return to_device(batch, torch.device(device))
 
-    def loss_weight(
-        self,
-        batch_idx: int,
-        by: Literal["rows", "tokens", "labels"] | PerRow = "rows",
-        *,
-        across: Literal["step", "epoch"] = "step",
-    ) -> float:
+    def loss_weight(self, batch_idx: int, by: By = "rows", *, across: Across = "step") -> float:
         """Return the factor for this training batch's mean loss under which unequal batches give unbiased gradients.
 
         It reads the plan, so no rank waits for another.
 
         Args:
             batch_idx: As `training_step` got it.
-            by: What the loss is a mean over: "rows", "tokens" (each row's key), "labels" (the positions of the field
-                `labels` that are really predicted, so not -100), or one count for each training row.
+            by: What the loss is a mean over: "rows", "tokens" (each row's length), "labels" (the positions of the
+                field `labels` that are really predicted, so not -100), or one count for each training row.
             across: With "epoch", every row of the epoch weighs the same: sums are divided by the mean optimizer step.
                 With "step", the gradient is that of this step's batches merged, over all ranks and accumulation.
         """
         loader, trainer = self.training_loader(), self.trainer
-        if self._loss_weights is None or not self._loss_weights.serves(loader, by):
-            self._loss_weights = LossWeights(loader, by)
         if trainer is None or not trainer_state.is_running(trainer):
-            place, accumulation = loader.sampler.cursor.place, loader.sampler.planner.strategy.accumulate or 1
-            steps = loader.sampler.steps(place.epoch)
-        elif trainer.training:
-            place, accumulation = self._driver.place, trainer.accumulate_grad_batches
-            steps = int(min(trainer.num_training_batches, len(loader)))
-        else:
+            return loader.loss_weight(batch_idx, by, across=across)
+        if not trainer.training:
             raise ValueError("loss_weight is for training steps. To evaluate exactly, use a torchmetrics object.")
-        place = place._replace(done=integer("batch_idx", batch_idx, 0))
-        return self._loss_weights.weight(place, steps, accumulation, across)
+        return loader.weigh(batch_idx, by, across, trainer.accumulate_grad_batches, trainer.num_training_batches)
 
     def in_order(self, predictions: Any) -> Any:
         """Join what `trainer.predict` returned into one entry per row, in the data's order. Call it on every rank.
@@ -205,11 +200,11 @@ class PlannedDataModule(LightningDataModule):
         """
         loaders = self._loaders("predict")
         if None in loaders:
-            return in_order(predictions, loaders[None])
+            return loaders[None].in_order(predictions)
         each = [predictions] if len(loaders) == 1 else predictions
         if not isinstance(each, list | tuple) or len(each) != len(loaders):
             raise ValueError(f"predict has {len(loaders)} data sets. Give in_order all that trainer.predict returned.")
-        return {name: in_order(part, loaders[name]) for name, part in zip(loaders, each, strict=True)}
+        return {name: loaders[name].in_order(part) for name, part in zip(loaders, each, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place in training and a record of the plan, as a few plain values."""
@@ -250,7 +245,8 @@ class PlannedDataModule(LightningDataModule):
 
     def _check_options(self) -> None:
         """Refuse options that could take no effect."""
-        training_sampler(self.sampler, self._batch_size)
+        if self.train is not None or (self.eval_sampler is None and self.eval_batch_size is None):
+            training_sampler(self.sampler, self._batch_size)
         keys_for(self.keys, "train", None)
         transform_for(self.transform, "train")
         if not (given := self._given()):
@@ -283,22 +279,27 @@ class PlannedDataModule(LightningDataModule):
     def _loaders(self, split: str, look: Look = "not") -> dict[str | None, Loader]:
         self._require(split)
         rank, world_size = trainer_state.rank_and_world_size(self.trainer)
+        training = split == "train"
+        sampler = self.sampler if training or self.eval_sampler is None else self.eval_sampler
+        plans = sampler is None or isinstance(sampler, Strategy)  # a user's own sampler keeps its order
         options = {
+            "shuffle": training and self.shuffle and plans,
+            "training": training,
             "seed": resolve_seed(self.seed),
-            "collate": self.collate,
+            "collate": self.collate if training or self.eval_collate is None else self.eval_collate,
             "transform": transform_for(self.transform, split),
-            "weights": self.weights if split == "train" else None,
+            "weights": self.weights if training else None,
             "replacement": self.replacement,
             "rank": rank,
             "world_size": world_size,
             **self.loader_options(),
         }
-        sizes = self._batch_size, self._accumulation()
+        sizes = self._batch_size, None if training else self.eval_batch_size, self._accumulation()
         loaders = {}
         for name, data in parts_of(getattr(self, split)).items():
-            order = Order(data, keys_for(self.keys, split, name), self.sampler, sizes, options)
+            order = Order(data, keys_for(self.keys, split, name), sampler, sizes, options)
             loader = self._cache.get(_where(split, name), order, partial(self._make_loader, split, order), look)
-            loader.sampler.cursor.driver = self._driver if split == "train" else trainer_state.SameEveryPass()
+            loader.sampler.cursor.driver = self._driver if training else trainer_state.SameEveryPass()
             loaders[name] = loader
         return loaders
 
@@ -312,20 +313,14 @@ class PlannedDataModule(LightningDataModule):
         return None if self.train is None else self.training_loader().sampler.planner
 
     def _make_loader(self, split: str, order: Order, keys: Any) -> Loader:
-        batch_size, accumulation = order.sizes
-        sampler = training_sampler(self.sampler, batch_size)
-        if accumulation is not None:
+        (batch_size, eval_size, accumulation), sampler = order.sizes, self.sampler
+        if accumulation is not None and isinstance(sampler, Strategy):
             sampler = sampler.bind(Setting(accumulate=accumulation))
-        if split != "train":
-            sampler = evaluation_sampler(sampler, batch_size, self._training_planner)
-        loader: Loader = self.loader_class(
-            order.data,
-            sampler,
-            shuffle=split == "train" and isinstance(sampler, Strategy),  # a user's own sampler keeps its order
-            training=split == "train",
-            keys=keys,
-            **order.options,
-        )
+        if split == "train":
+            sampler = training_sampler(sampler, batch_size)
+        else:
+            sampler = evaluation_sampler(sampler, batch_size, self.eval_sampler, eval_size, self._training_planner)
+        loader: Loader = self.loader_class(order.data, sampler, keys=keys, **order.options)
         if split != "train" and loader.sampler.planner.varies:  # a user's code made these batches
             check_each_row_once(loader)
         return loader

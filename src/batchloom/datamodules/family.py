@@ -37,6 +37,10 @@ class TensorDataModule(PlannedDataModule):
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
+        shuffle: Whether each training epoch has another order.
+        eval_batch_size: Like `batch_size`, for validation, testing and prediction.
+        eval_sampler: Serves those splits in the place of `sampler`. It must give each row once.
+        eval_collate: Serves those splits in the place of `collate`.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
         prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
@@ -63,6 +67,10 @@ class TensorDataModule(PlannedDataModule):
         keys: KeysBySplit | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
+        shuffle: bool = True,
+        eval_batch_size: int | None = None,
+        eval_sampler: SamplerLike | None = None,
+        eval_collate: CollateLike | None = None,
         pin_memory: bool = False,
         on_device: bool = False,
         prefetch: int = 0,
@@ -82,6 +90,10 @@ class TensorDataModule(PlannedDataModule):
             keys=keys,
             weights=weights,
             replacement=replacement,
+            shuffle=shuffle,
+            eval_batch_size=eval_batch_size,
+            eval_sampler=eval_sampler,
+            eval_collate=eval_collate,
         )
 
     def loader_options(self) -> dict[str, Any]:
@@ -119,12 +131,17 @@ class DatasetDataModule(PlannedDataModule):
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row. Rows are then drawn in proportion to them.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
+        shuffle: Whether each training epoch has another order.
+        eval_batch_size: Like `batch_size`, for validation, testing and prediction.
+        eval_sampler: Serves those splits in the place of `sampler`. It must give each row once.
+        eval_collate: Serves those splits in the place of `collate`.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         num_workers: How many processes read batches. With 0, this one does.
         persistent_workers: Whether workers live on between epochs.
         prefetch_factor: How many batches each worker reads ahead.
         multiprocessing_context: How workers start, such as "spawn".
         worker_init_fn: Is called in each worker, with its number.
+        timeout: How many seconds to wait for a worker's batch, or for 64 rows of a scan. 0 means no limit.
     """
 
     loader_class = DatasetLoader
@@ -144,17 +161,22 @@ class DatasetDataModule(PlannedDataModule):
         keys: KeysBySplit | None = None,
         weights: PerRow | None = None,
         replacement: bool = True,
+        shuffle: bool = True,
+        eval_batch_size: int | None = None,
+        eval_sampler: SamplerLike | None = None,
+        eval_collate: CollateLike | None = None,
         pin_memory: bool = False,
         num_workers: int = 0,
         persistent_workers: bool = False,
         prefetch_factor: int | None = None,
         multiprocessing_context: BaseContext | str | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        timeout: float = 0,
     ) -> None:
         self.pin_memory = flag("pin_memory", pin_memory)
         self.num_workers, self.persistent_workers = num_workers, persistent_workers
         self.prefetch_factor, self.multiprocessing_context = prefetch_factor, multiprocessing_context
-        self.worker_init_fn = worker_init_fn
+        self.worker_init_fn, self.timeout = worker_init_fn, timeout
         splits = dict(zip(SPLITS, (train, val, test, predict), strict=True))
         super().__init__(
             splits,
@@ -166,6 +188,10 @@ class DatasetDataModule(PlannedDataModule):
             keys=keys,
             weights=weights,
             replacement=replacement,
+            shuffle=shuffle,
+            eval_batch_size=eval_batch_size,
+            eval_sampler=eval_sampler,
+            eval_collate=eval_collate,
         )
 
     def loader_options(self) -> dict[str, Any]:
@@ -176,6 +202,7 @@ class DatasetDataModule(PlannedDataModule):
             "prefetch_factor": self.prefetch_factor,
             "multiprocessing_context": self.multiprocessing_context,
             "worker_init_fn": self.worker_init_fn,
+            "timeout": self.timeout,
         }
 
 
@@ -192,6 +219,10 @@ class SourceDataModule(TensorDataModule):
         keys: Ready-made keys by split name, such as `{"train": lengths}`.
         weights: One number a training row to draw it by, or "balanced" to draw each class equally often.
         replacement: With False, each row comes as often as its weight says, rounded up or down.
+        shuffle: Whether each training epoch has another order.
+        eval_batch_size: Like `batch_size`, for validation, testing and prediction.
+        eval_sampler: Serves those splits in the place of `sampler`. It must give each row once.
+        eval_collate: Serves those splits in the place of `collate`.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
         prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
@@ -209,6 +240,10 @@ class SourceDataModule(TensorDataModule):
         keys: KeysBySplit | None = None,
         weights: PerRow | Literal["balanced"] | None = None,
         replacement: bool = True,
+        shuffle: bool = True,
+        eval_batch_size: int | None = None,
+        eval_sampler: SamplerLike | None = None,
+        eval_collate: CollateLike | None = None,
         pin_memory: bool = False,
         on_device: bool = False,
         prefetch: int = 0,
@@ -230,6 +265,10 @@ class SourceDataModule(TensorDataModule):
             keys=keys,
             weights=balanced_weights(source.classes()) if self._balanced else weights,
             replacement=replacement,
+            shuffle=shuffle,
+            eval_batch_size=eval_batch_size,
+            eval_sampler=eval_sampler,
+            eval_collate=eval_collate,
             pin_memory=pin_memory,
             on_device=on_device,
             prefetch=prefetch,

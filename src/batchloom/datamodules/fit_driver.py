@@ -46,15 +46,17 @@ class FitDriver(Callback):
         return is_fitting(self._trainer)
 
     @property
-    def place(self) -> Place:
+    def start(self) -> Place:
         # Lightning may ask for batches before it has restored its own counters.
         if self._resumed is not None:
-            return self._resumed._replace(done=0)
+            return self._resumed._replace(
+                done=self._position(self._resumed.done, self._loader().sampler.steps(self._resumed.epoch))
+            )
         return Place(0 if self._trainer.overfit_batches else self._trainer.fit_loop.epoch_progress.current.processed)
 
     def begin_pass(self) -> Place:
         """Only the fit loop's own pass skips batches. A callback's look at the loader gets a whole epoch."""
-        whole, loop = Place(self.place.epoch), self._trainer.fit_loop
+        whole, loop = Place(self.start.epoch), self._trainer.fit_loop
         in_wrappers_thread = self._thread not in (0, threading.get_ident())
         if loop._data_fetcher is None or not (in_wrappers_thread or hosts.fetcher() is loop._data_fetcher):
             return whole

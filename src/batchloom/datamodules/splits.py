@@ -3,14 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import nn
 
+from batchloom import hosts
 from batchloom._checks import OptionError, once_each
 from batchloom._options import structure
+from batchloom.columns.rows import Rows
 from batchloom.loaders.base import Loader, Transform, builds_samplers, checked_transform
+from batchloom.loaders.fingerprint import describe_first_row
+from batchloom.loaders.record import Change, compare, make_record, order_hash
 from batchloom.loaders.shapes import Shapes
 from batchloom.sampling.keys import as_keys, digest
 from batchloom.sampling.planner import Planner
@@ -68,19 +73,30 @@ def training_sampler(sampler: Any, batch_size: int | None) -> Any:
     return sampler.with_batch_size(batch_size) if batch_size and isinstance(sampler, Strategy) else sampler
 
 
-def evaluation_sampler(sampler: Any, batch_size: int | None, training: Callable[[], Planner | None]) -> Any:
-    """Return what evaluates beside this training sampler."""
-    if isinstance(sampler, Strategy):
-        return sampler.bind(
-            Setting(
-                evaluates=True, training_batch=lambda: None if (found := training()) is None else found.mean_batch()
-            )
-        )
-    if builds_samplers(sampler):
+def evaluation_sampler(
+    sampler: Any, batch_size: int | None, own: Any, own_size: int | None, training: Callable[[], Planner | None]
+) -> Any:
+    """Return what evaluates: the `own` sampler and size of evaluation, or else what follows from training's."""
+    if own is not None:
+        if own_size is not None and not isinstance(own, Strategy):
+            raise ValueError("eval_batch_size cannot apply to an eval_sampler that is no strategy. Leave it out.")
+        sampler = training_sampler(own, own_size)
+    elif own_size is not None:
+        has_size = isinstance(sampler, Strategy) and "batch_size" in vars(sampler)
+        sampler = training_sampler(sampler if has_size else None, own_size)
+    elif is_own_instance(sampler):
+        if batch_size is None and (planner := training()) is not None:
+            batch_size = int(np.median(planner.grouping.plan(None).sizes))
+        return training_sampler(None, batch_size)
+    else:
+        sampler = training_sampler(sampler, batch_size)
+    if not isinstance(sampler, Strategy):
         return sampler
-    if batch_size is None and (planner := training()) is not None:
-        batch_size = int(np.median(planner.grouping.plan(None).sizes))
-    return training_sampler(None, batch_size)
+
+    def training_batch() -> tuple[float, float] | None:
+        return None if own is not None or (planner := training()) is None else planner.mean_batch()
+
+    return sampler.bind(Setting(evaluates=True, training_batch=training_batch))
 
 
 def check_each_row_once(loader: Loader) -> None:
@@ -91,6 +107,31 @@ def check_each_row_once(loader: Loader) -> None:
             f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance. "
             "A Strategy of your own must plan every row once when its rng is None."
         )
+
+
+def check_ranks_agree(loaders: dict[str, Loader]) -> None:
+    """Refuse, on every rank, plans that differ between ranks: rows would be lost and repeated without a sign."""
+    records = {}
+    for where, loader in loaders.items():
+        form = (
+            {}
+            if isinstance(loader.dataset, Rows)
+            else loader.workers.call(partial(describe_first_row, loader.dataset), loader.dataset)
+        )
+        # A user's functions may be given each rank's own arguments.
+        functions = {"collate": repr(loader.collate), "transform": None}
+        records[where] = form | make_record(loader.subject) | functions | {"order": order_hash(loader.sampler.plan(0))}
+    first, *others = hosts.from_all_ranks(records)
+    for rank, other in enumerate(others, 1):
+        changes: list[Change] = [("the splits", list(first), list(other))]
+        if first.keys() == other.keys():
+            changes = [(f"{at} {name}", old, new) for at in first for name, old, new in compare(first[at], other[at])]
+        if changes:
+            listed = "; ".join(f"{name}: {ours} and {theirs}" for name, ours, theirs in changes[:4])
+            raise ValueError(
+                f"The data or options of rank 0 and rank {rank} differ ({listed}). Give every rank the whole data, the "
+                "same options and the same seed: each takes its own share."
+            )
 
 
 def warn_of_lone_rows(loader: Loader, model: nn.Module) -> None:
@@ -137,7 +178,7 @@ class Order(NamedTuple):
     data: Any
     keys: Any
     sampler: Any
-    sizes: tuple[int | None, int | None]  # the batch size and the accumulation that the strategy is to take
+    sizes: tuple[int | None, ...]  # the batch sizes and the accumulation that the strategy is to take
     options: dict[str, Any]
 
     def same_rows(self, other: "Order") -> bool:
@@ -145,7 +186,7 @@ class Order(NamedTuple):
 
     def same_options(self, other: "Order") -> bool:
         return self.sizes == other.sizes and all(
-            old is new or (isinstance(old, int | str) and isinstance(new, int | str) and old == new)
+            old is new or (isinstance(old, float | int | str) and isinstance(new, float | int | str) and old == new)
             for old, new in zip(self.options.values(), other.options.values(), strict=True)
         )
 

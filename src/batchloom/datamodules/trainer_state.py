@@ -56,10 +56,10 @@ class SameEveryPass:
     """Drives an evaluation loader."""
 
     active = True
-    place = Place(0)
+    start = Place(0)
 
     def begin_pass(self) -> Place:
-        return self.place
+        return self.start
 
 
 class WithoutDataset:

@@ -1,5 +1,6 @@
 """What both loaders share: a sampler fitted to the data and the collate, and its place as state."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom._checks import OptionError, flag, warn
+from batchloom._checks import OptionError, flag, integer, warn
 from batchloom._options import describe
 from batchloom.collate.group import CollateLike, as_collate
 from batchloom.collate.pack import Pack
@@ -17,19 +18,21 @@ from batchloom.collate.pad import Pad
 from batchloom.columns.rows import Rows
 from batchloom.loaders import shapes as rules
 from batchloom.loaders.budget import Budget
+from batchloom.loaders.ordering import in_order
 from batchloom.loaders.record import Subject
 from batchloom.loaders.served import in_pieces, with_fixed_lists_dense
 from batchloom.loaders.shapes import Shapes
 from batchloom.loaders.state import place_of, state_at
 from batchloom.loaders.survey import Survey
 from batchloom.loaders.transfer import can_pin
+from batchloom.loaders.weighting import Across, By, LossWeights
 from batchloom.loaders.workers import Workers
 from batchloom.sampling.cursor import Place
-from batchloom.sampling.keys import PerRow, as_keys
+from batchloom.sampling.keys import PerRow, as_amounts, as_keys
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import PlanSampler
 from batchloom.sampling.randomness import batch_seeds
-from batchloom.sampling.strategy import Batches, Strategy, as_strategy, row_totals
+from batchloom.sampling.strategy import Batches, Setting, Strategy, as_strategy, row_totals
 from batchloom.sampling.weights import checked_weights
 
 # A strategy, a batch sampler, or a function that builds either from the dataset.
@@ -39,6 +42,8 @@ Transform = Callable[[Any], Any]
 
 class Loader(ABC):
     # Not a DataLoader, which Lightning would rebuild under DDP. It still sets the epoch on `sampler`.
+
+    _loss_weights: LossWeights | None = None
 
     def __init__(
         self,
@@ -149,6 +154,11 @@ class Loader(ABC):
         ]
         return batch_seeds(sampler.seed, (epoch, len(legs)) if legs else (epoch,), counts)[sampler.rank][done:].tolist()
 
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass begins or goes on with. During a pass, it is that pass's."""
+        return self.sampler.cursor.epoch
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that follow. Until this is first called, each pass moves on by one."""
         self.sampler.set_epoch(epoch)
@@ -161,7 +171,7 @@ class Loader(ABC):
         """Return the keys, cut where the collate cuts their rows."""
         return rules.cut_keys(self._with_keys, self.sampler.planner.strategy, self.collate)
 
-    def tokens(self) -> np.ndarray:
+    def _tokens(self) -> np.ndarray:
         """Return the length of each row that plans number: its key if that is one, and else the default key."""
         if self.pieces is not None:
             return self.pieces.lengths
@@ -177,10 +187,70 @@ class Loader(ABC):
                 )
         return row_totals(rules.cut_keys(shapes, strategy, self.collate))
 
-    def count_labels(self) -> np.ndarray:
-        """Return how many labels a loss will count in each row that plans number."""
-        count = partial(self.collate.count_labels, self.served)
-        return count() if isinstance(self.served, Rows) else self.workers.call(count, self.dataset)
+    def amounts(self, by: By) -> np.ndarray | None:
+        """Return what a loss is a mean over, for each row that plans number. None means one each."""
+        if not isinstance(by, str):
+            if self.splits_rows:
+                raise ValueError(
+                    'by has a count for each row, but overflow="split" has made several rows of some. '
+                    'Give by="labels" or by="tokens", which count each piece.'
+                )
+            return as_amounts(by, len(self.dataset), "by")
+        if by == "tokens":
+            return as_amounts(self._tokens(), len(self.served), "The keys")
+        if by == "labels":
+            count = partial(self.collate.count_labels, self.served)
+            return count() if isinstance(self.served, Rows) else self.workers.call(count, self.dataset)
+        if by != "rows":
+            raise ValueError(f'by is {by!r}. Give "rows", "tokens", "labels", or one count for each training row.')
+        return None
+
+    def loss_weight(self, batch_idx: int, by: By = "rows", *, across: Across = "step", accumulate: int = 1) -> float:
+        """Return the factor for a batch's mean loss under which unequal batches give unbiased gradients.
+
+        It reads the plan, so no rank waits for another. It expects that ranks average their gradients, and that the
+        loop divides each loss by `accumulate`.
+
+        Args:
+            batch_idx: The batch's number in the last pass. A resumed pass may be numbered from 0, as by `enumerate`,
+                or on from the batches that were done.
+            by: What the loss is a mean over: "rows", "tokens" (each row's length), "labels" (the positions of the
+                field `labels` that are really predicted, so not -100), or one count for each row.
+            across: With "epoch", every row of the epoch weighs the same: sums are divided by the mean optimizer step.
+                With "step", the gradient is that of this step's batches merged, over all ranks and accumulation.
+            accumulate: How many batches make an optimizer step: those with the same `batch_idx // accumulate`.
+                `GlobalBatches` gives its own.
+        """
+        strategy = self.sampler.planner.strategy
+        if integer("accumulate", accumulate) > 1:
+            strategy.bind(Setting(accumulate=accumulate))
+        return self.weigh(batch_idx, by, across, strategy.accumulate or 1 if accumulate == 1 else accumulate)
+
+    def weigh(self, batch_idx: int, by: By, across: Across, accumulate: int, limit: float = math.inf) -> float:
+        """Return `loss_weight` in an epoch that ends after `limit` batches."""
+        sampler, cursor = self.sampler, self.sampler.cursor
+        if self._loss_weights is None or not self._loss_weights.are_by(by):
+            self._loss_weights = LossWeights(
+                by, partial(sampler.amount, self.amounts(by)), sampler.rank, sampler.world_size
+            )
+        start, uncounted = cursor.start, cursor.uncounted(integer("batch_idx", batch_idx, 0))
+        first, steps = uncounted + batch_idx - batch_idx % accumulate, int(min(sampler.steps(start.epoch), limit))
+        return self._loss_weights.weight(start, uncounted + batch_idx, steps, range(first, first + accumulate), across)
+
+    def in_order(self, predictions: Any) -> Any:
+        """Join one prediction for each batch of the last pass into one entry per row, in the data's order.
+
+        Call it on every rank. Tensors are concatenated inside their containers. Lists, and tensors whose width differs
+        between batches, give a list of rows.
+        """
+        if self.splits_rows:
+            raise ValueError(
+                'in_order gives one prediction a row, but overflow="split" has made several rows of some. To predict, '
+                f"raise pack_length to at least {self.lengths().max()}, or pad, as under TokenBudget."
+            )
+        sampler = self.sampler
+        plan = sampler.plan(sampler.cursor.start.epoch)
+        return in_order(predictions, plan, len(self.dataset), sampler.rank, sampler.world_size)
 
     @cached_property
     def _with_keys(self) -> Shapes:

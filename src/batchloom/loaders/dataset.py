@@ -53,6 +53,7 @@ class DatasetLoader(Loader):
         prefetch_factor: How many batches each worker reads ahead.
         multiprocessing_context: How workers start, such as "spawn".
         worker_init_fn: Is called in each worker, with its number.
+        timeout: How many seconds to wait for a worker's batch, or for 64 rows of a scan. 0 means no limit.
 
     >>> from batchloom import StandardBatches
     >>> [batch.tolist() for batch in DatasetLoader([[1, 2], [3], [4]], StandardBatches(2))]
@@ -80,9 +81,12 @@ class DatasetLoader(Loader):
         prefetch_factor: int | None = None,
         multiprocessing_context: BaseContext | str | None = None,
         worker_init_fn: Callable[[int], None] | None = None,
+        timeout: float = 0,
     ) -> None:
         dataset_length(dataset)
-        workers = Workers(num_workers, persistent_workers, prefetch_factor, multiprocessing_context, worker_init_fn)
+        workers = Workers(
+            num_workers, persistent_workers, prefetch_factor, multiprocessing_context, worker_init_fn, timeout
+        )
         super().__init__(
             dataset,
             sampler,

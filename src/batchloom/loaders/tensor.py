@@ -117,15 +117,16 @@ class TensorLoader(Loader):
             read(Selection(plan.order, plan.bounds))
         if self._prefetch:
             self._check_prefetch()
-        if training is not False:
-            self._warn_of_slow_collate()
+        self._warn_of_slow_collate()
 
     def _warn_of_slow_collate(self) -> None:
         for part in self.collate.parts():
             if part.runs_user_code and type(part).from_columns is Collate.from_columns:
                 warn(
                     f"The collate {part!r} takes samples, so rows are read one by one, which is many times slower than "
-                    "whole batches. To change or augment batches, give a function of the whole batch as transform=."
+                    "whole batches, and each sequence comes as a tensor. To change or augment batches, give a function "
+                    "of the whole batch as transform=. If it needs a dataset's own lists, use DatasetLoader.",
+                    topic="slow collate",
                 )
                 return
 

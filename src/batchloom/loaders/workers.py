@@ -44,6 +44,7 @@ class Workers:
         prefetch_factor: int | None = None,
         context: Any = None,
         init: Callable[[int], None] | None = None,
+        timeout: float = 0,
     ) -> None:
         self.count = integer("num_workers", count, 0)
         self._options: dict[str, Any] = {
@@ -51,7 +52,10 @@ class Workers:
             "prefetch_factor": optional_integer("prefetch_factor", prefetch_factor),
             "multiprocessing_context": context,
             "worker_init_fn": init,
+            "timeout": timeout,
         }
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 <= timeout < float("inf"):
+            raise ValueError(f"timeout is {timeout!r}. Give a number of seconds, or 0 for no limit.")
         if not self.count and (given := [name for name, value in self._options.items() if value]):
             raise ValueError(f"{given[0]} needs workers, but num_workers is 0. Raise num_workers, or leave it out.")
         if init is not None and not callable(init):
@@ -90,12 +94,12 @@ class Workers:
         """Call a function that reads rows of the dataset."""
         if not self.count or in_memory(dataset):
             return function()
-        [result] = self._one_pass(1).run(_Caller(dataset, function), [0], False)
+        [result] = self._one_pass(1, timeout=0).run(_Caller(dataset, function), [0], False)
         return result
 
-    def _one_pass(self, count: int) -> "Workers":
+    def _one_pass(self, count: int, **options: Any) -> "Workers":
         workers = Workers(count)
-        workers._options = {**self._options, "persistent_workers": False}
+        workers._options = {**self._options, "persistent_workers": False, **options}
         return workers
 
     def _can_send(self, function: Any) -> bool:

@@ -115,7 +115,15 @@ class PlanSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that follow. Until this is first called, each pass moves on by one."""
-        self.cursor.set_epoch(integer("epoch", epoch, 0))
+        epoch, loaded = integer("epoch", epoch, 0), self.cursor.loaded
+        if loaded is not None and epoch != loaded.epoch:
+            in_mid_epoch = bool(loaded.done or loaded.legs) and loaded.done < self.steps(loaded.epoch)
+            if epoch < loaded.epoch or in_mid_epoch:
+                warn(
+                    f"set_epoch({epoch}) throws away the place that was loaded, after {loaded.done} batches of epoch "
+                    f"{loaded.epoch}. To go on from there, loop with: for epoch in range(loader.epoch, epochs)."
+                )
+        self.cursor.set_epoch(epoch)
 
     def plan(self, epoch: int = 0) -> Plan:
         """Return an epoch's batches over all ranks, read-only. Batch `i` belongs to rank `i % world_size`."""
@@ -144,6 +152,15 @@ class PlanSampler(Sampler[list[int]]):
             plan = plan.select(np.arange(self.rank, len(plan), self.world_size))
         plan = plan.skip(min(place.done - first, len(plan)))
         return plan.spread_first(hosts.batches_taken(len(plan)))
+
+    def amount(self, amounts: np.ndarray | None, start: Place, first: int, stop: int, rank: int | None) -> float:
+        """Count the rows, or add up their `amounts`, in some steps of the pass from `start`. No `rank` means all."""
+        skipped, plan = self.first_step(start.epoch, start.legs), self.planner.plan(start.epoch, start.legs)
+        low, high = (first - skipped) * self.world_size, (stop - skipped) * self.world_size
+        if rank is not None:
+            low, high = low + rank, low + rank + 1
+        rows = plan.order[plan.bounds[low] : plan.bounds[min(high, len(plan))]]
+        return len(rows) if amounts is None else float(amounts[rows].sum())
 
     def _own(self, batches: int) -> int:
         return len(range(self.rank, batches, self.world_size))

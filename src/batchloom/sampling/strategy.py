@@ -1,7 +1,7 @@
 """What a strategy is: options that say which rows may share a batch. A user's batch sampler is adapted to one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -196,6 +196,11 @@ Batches = Iterable[Iterable[int]]  # a batch sampler
 def as_strategy(sampler: Strategy | Batches, weighted: bool = False, evaluates: bool = False) -> Strategy:
     if isinstance(sampler, Strategy):
         return sampler
+    if isinstance(sampler, Mapping):
+        raise TypeError(
+            f"sampler is a {type(sampler).__name__}. Give one sampler. A DataModule takes another for validation, "
+            "testing and prediction as eval_sampler."
+        )
     if isinstance(sampler, Iterator):
         raise TypeError(f"sampler is a {type(sampler).__name__}, which lasts one epoch only. Give a re-iterable one.")
     if isinstance(sampler, str | type) or not isinstance(sampler, Iterable):

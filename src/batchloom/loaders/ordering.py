@@ -1,73 +1,43 @@
-"""What ranks tell each other: whether their plans agree, and their predictions, which go back into row order."""
+"""Per-batch predictions, put back into the order of the rows."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed
 from torch import Tensor
 
+from batchloom import hosts
 from batchloom.columns import tree
-from batchloom.columns.rows import Rows
-from batchloom.loaders.base import Loader
-from batchloom.loaders.fingerprint import describe_first_row
-from batchloom.loaders.record import Change, compare, make_record, order_hash
+from batchloom.sampling.plan import Plan
 
 
-def from_all_ranks(value: Any) -> list[Any]:
-    values: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(values, value)
-    return values
-
-
-def check_ranks_agree(loaders: dict[str, Loader]) -> None:
-    """Refuse, on every rank, plans that differ between ranks: rows would be lost and repeated without a sign."""
-    records = {}
-    for where, loader in loaders.items():
-        form = (
-            {}
-            if isinstance(loader.dataset, Rows)
-            else loader.workers.call(partial(describe_first_row, loader.dataset), loader.dataset)
-        )
-        # A user's functions may be given each rank's own arguments.
-        functions = {"collate": repr(loader.collate), "transform": None}
-        records[where] = form | make_record(loader.subject) | functions | {"order": order_hash(loader.sampler.plan(0))}
-    first, *others = from_all_ranks(records)
-    for rank, other in enumerate(others, 1):
-        changes: list[Change] = [("the splits", list(first), list(other))]
-        if first.keys() == other.keys():
-            changes = [(f"{at} {name}", old, new) for at in first for name, old, new in compare(first[at], other[at])]
-        if changes:
-            listed = "; ".join(f"{name}: {ours} and {theirs}" for name, ours, theirs in changes[:4])
-            raise ValueError(
-                f"The data or options of rank 0 and rank {rank} differ ({listed}). Give every rank the whole data, the "
-                "same options and the same seed: each takes its own share."
-            )
-
-
-def in_order(predictions: Any, loader: Loader) -> Any:
-    if loader.splits_rows:
+def in_order(predictions: Any, plan: Plan, rows: int, own_rank: int, world_size: int) -> Any:
+    """`plan` has the batches of all ranks, of which each gives its own predictions."""
+    shares = {own_rank: predictions}
+    if world_size > 1 and hosts.job_ranks()[1] > 1:  # before any check, so that no rank is left waiting
+        shares = dict(hosts.from_all_ranks((own_rank, predictions)))
+    if len(shares) < world_size:
         raise ValueError(
-            'in_order gives one prediction a row, but overflow="split" has made several rows of some. To predict, '
-            f"raise pack_length to at least {loader.lengths().max()}, or use a strategy that pads, such as TokenBudget."
+            f"in_order has the predictions of {len(shares)} of {world_size} ranks. Call it in each process of a "
+            "distributed job or, to predict in one, build the loader with world_size=1."
         )
-    sampler = loader.sampler
-    plan, shares = sampler.plan(0), {sampler.rank: predictions}
-    if sampler.world_size > 1:  # before any check, so that no rank is left waiting
-        shares = dict(from_all_ranks((sampler.rank, predictions)))
+    if len(plan.order) != rows or not np.bincount(plan.order, minlength=rows).all():
+        raise ValueError(
+            "in_order gives one prediction a row, but this loader drops or repeats rows. Predict with one that has no "
+            "weights and no drop_last, and training=False."
+        )
     batches: list[Any] = [None] * len(plan)
     for rank, share in shares.items():
-        expected = len(range(rank, len(plan), sampler.world_size))
+        expected = len(range(rank, len(plan), world_size))
         if not isinstance(share, list | tuple) or len(share) != expected:
             given = f"{len(share)} predictions" if isinstance(share, list | tuple) else f"a {type(share).__name__}"
             raise ValueError(
-                f"in_order got {given} for {expected} batches. Give it all that trainer.predict returned, without "
+                f"in_order got {given} for {expected} batches. Give it one for each batch of a whole pass, without "
                 "limit_predict_batches. Under ddp_spawn, call it in a BasePredictionWriter's write_on_epoch_end."
             )
-        batches[rank :: sampler.world_size] = share
+        batches[rank::world_size] = share
 
     places, sizes = plan.order.argsort(), plan.sizes.tolist()
     return tree.fold_many(
