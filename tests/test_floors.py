@@ -13,7 +13,7 @@ FLOORS = {
     "columns": {"torch", "numpy", "pyarrow"},
     "sampling": {"tqdm", "matplotlib"},
     "collate": set(),
-    "loaders": set(),
+    "loaders": {"fsspec"},
     "sources": {"duckdb", "datasets"},
     "datamodules": {"lightning"},
     "tasks": {"torchmetrics"},

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from batchloom.datamodules.family import DatasetDataModule, SourceDataModule, TensorDataModule
     from batchloom.datamodules.seeding import SeedEachStep
     from batchloom.datamodules.splits import Splits
+    from batchloom.loaders.shards import Shards
     from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
     from batchloom.sources.arrays import ArraySource
     from batchloom.sources.base import Source
@@ -59,6 +60,7 @@ _LAZY = {
     "ReferenceTask": "tasks.reference",
     "Schema": "sources.schema",
     "SeedEachStep": "datamodules.seeding",
+    "Shards": "loaders.shards",
     "Source": "sources.base",
     "SourceDataModule": "datamodules.family",
     "Splits": "datamodules.splits",
@@ -101,6 +103,7 @@ __all__ = [
     "Rows",
     "Schema",
     "SeedEachStep",
+    "Shards",
     "Source",
     "SourceDataModule",
     "Splits",

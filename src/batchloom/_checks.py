@@ -15,9 +15,9 @@ _SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
 class OptionError(ValueError):
     """A mistake that setting `option` mends. The commands add how that is spelled on their command line."""
 
-    def __init__(self, message: str, option: str | None = None) -> None:
+    def __init__(self, message: str, option: str | None = None, row: int | None = None) -> None:
         super().__init__(message)
-        self.option = option
+        self.option, self.row = option, row
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:

@@ -4,6 +4,7 @@ None of them hands a loader anything that says so. This module alone looks for t
 """
 
 import inspect
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from torch import distributed
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+_STORED_BYTES = 1 << 22  # the store refuses values of over 8 MB
+_PATIENCE_SECONDS = 120
 
 
 def _callers(*modules: str) -> Iterator[Any]:
@@ -77,6 +80,35 @@ def from_all_ranks(value: Any) -> list[Any]:
     values: list[Any] = [None] * distributed.get_world_size()
     distributed.all_gather_object(values, value)
     return values
+
+
+def _store() -> Any:
+    """Ranks share work through their job's key-value store. Unlike a collective call, it needs no rank to take part."""
+    return distributed.PrefixStore("batchloom", distributed.distributed_c10d._get_default_store())
+
+
+def claim(name: str) -> bool:
+    """Return whether this process is the first of its job to take up the work of that name."""
+    return job_ranks()[1] == 1 or _store().add(f"{name}/claims", 1) == 1
+
+
+def publish(name: str, result: bytes) -> None:
+    store, starts = _store(), range(0, len(result), _STORED_BYTES)
+    for part, start in enumerate(starts):
+        store.set(f"{name}/{part}", result[start : start + _STORED_BYTES])
+    store.set(name, str(len(starts)))
+
+
+def published(name: str) -> bytes | None:
+    """Wait for the result of work that a rank has claimed. If that takes too long, as the rank may be gone, give up."""
+    if job_ranks()[1] == 1 or not (store := _store()).check([f"{name}/claims"]):
+        return None
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not store.check([name]):
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.02)
+    return b"".join(store.get(f"{name}/{part}") for part in range(int(store.get(name))))
 
 
 def warn_of_shares(world_size: int, may_be_forgotten: bool) -> None:

@@ -29,7 +29,7 @@ from batchloom.datamodules.splits import (
     transform_for,
     warn_of_lone_rows,
 )
-from batchloom.loaders.base import Loader, SamplerLike, Transform
+from batchloom.loaders.base import Loader, SamplerLike, Streamed, Transform
 from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
 from batchloom.loaders.weighting import Across, By
@@ -270,8 +270,10 @@ class PlannedDataModule(LightningDataModule):
         loaders: dict[Any, Any] = self._loaders(
             split, "anew" if trainer_state.is_reloading(self.trainer) else "quickly"
         )
-        for loader in loaders.values() if split == "predict" else ():
-            trainer_state.show_rows_to_writers(loader)
+        for loader in loaders.values():
+            len(loader)  # scans any shards
+            if split == "predict":
+                trainer_state.show_rows_to_writers(loader)
         if trainer_state.is_overfitting(self.trainer):
             loaders = {name: trainer_state.WithoutDataset(loader) for name, loader in loaders.items()}
         return loaders.get(None, loaders)
@@ -320,7 +322,9 @@ class PlannedDataModule(LightningDataModule):
             sampler = training_sampler(sampler, batch_size)
         else:
             sampler = evaluation_sampler(sampler, batch_size, self.eval_sampler, eval_size, self._training_planner)
-        loader: Loader = self.loader_class(order.data, sampler, keys=keys, **order.options)
+        # Shards are scanned once the ranks can share that work.
+        later = {"scan": False} if isinstance(order.data, Streamed) and "device" in order.options else {}
+        loader: Loader = self.loader_class(order.data, sampler, keys=keys, **order.options, **later)
         if split != "train" and loader.sampler.planner.varies:  # a user's code made these batches
             check_each_row_once(loader)
         return loader

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from batchloom._checks import flag, integer
+from batchloom._checks import OptionError, flag, integer
 from batchloom.collate.group import CollateLike
 from batchloom.datamodules import trainer_state
 from batchloom.datamodules.base import KeysBySplit, PlannedDataModule, TransformBySplit
-from batchloom.datamodules.splits import Splits
-from batchloom.loaders.base import SamplerLike
+from batchloom.datamodules.splits import Splits, parts_of
+from batchloom.loaders.base import SamplerLike, Streamed
 from batchloom.loaders.dataset import DatasetLoader
 from batchloom.loaders.fingerprint import quick_hash
 from batchloom.loaders.state import check_version
@@ -22,7 +22,7 @@ from batchloom.sources.base import SPLITS, Source
 
 
 class TensorDataModule(PlannedDataModule):
-    """Batches of tensors, arrays and `Ragged` columns, in any containers.
+    """Batches of tensors, arrays and `Ragged` columns in any containers, of tables and frames, or of `Shards`.
 
     Args:
         train: The columns to train on.
@@ -80,6 +80,13 @@ class TensorDataModule(PlannedDataModule):
         if pin_memory and on_device:
             raise ValueError("With on_device, no batch is copied from the host. Turn pin_memory off.")
         splits = dict(zip(SPLITS, (train, val, test, predict), strict=True))
+        if on_device and any(
+            isinstance(part, Streamed) for each in splits.values() for part in parts_of(each).values()
+        ):
+            raise OptionError(
+                "Shards are never all in memory, so on_device cannot hold them. Give prefetch=2 instead.",
+                "on_device",
+            )
         super().__init__(
             splits,
             batch_size=batch_size,

@@ -13,7 +13,7 @@ from batchloom import hosts
 from batchloom._checks import OptionError, once_each
 from batchloom._options import structure
 from batchloom.columns.rows import Rows
-from batchloom.loaders.base import Loader, Transform, builds_samplers, checked_transform
+from batchloom.loaders.base import Loader, Streamed, Transform, builds_samplers, checked_transform
 from batchloom.loaders.fingerprint import describe_first_row
 from batchloom.loaders.record import Change, compare, make_record, order_hash
 from batchloom.loaders.shapes import Shapes
@@ -115,12 +115,14 @@ def check_ranks_agree(loaders: dict[str, Loader]) -> None:
     for where, loader in loaders.items():
         form = (
             {}
-            if isinstance(loader.dataset, Rows)
+            if isinstance(loader.dataset, Rows | Streamed)
             else loader.workers.call(partial(describe_first_row, loader.dataset), loader.dataset)
         )
         # A user's functions may be given each rank's own arguments.
         functions = {"collate": repr(loader.collate), "transform": None}
-        records[where] = form | make_record(loader.subject) | functions | {"order": order_hash(loader.sampler.plan(0))}
+        records[where] = (
+            form | make_record(loader.subject) | functions | {"order": order_hash(loader.sampler.planner.plan(0))}
+        )
     first, *others = hosts.from_all_ranks(records)
     for rank, other in enumerate(others, 1):
         changes: list[Change] = [("the splits", list(first), list(other))]
@@ -211,7 +213,7 @@ class _Kept(NamedTuple):
         loader, now = self.loader, order.contents()
         same_view = all(
             self.contents[name] == now[name] for name in ("collate", "keys")
-        ) and loader.survey.key is getattr(order.sampler, "key", None)
+        ) and loader.shapes.key is getattr(order.sampler, "key", None)
         if not same_view or self.outline[1] != outline[1]:
             return None
         holds = not verify or (

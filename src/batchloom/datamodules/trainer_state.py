@@ -48,7 +48,7 @@ def rank_and_world_size(trainer: Trainer | None) -> tuple[int, int]:
 def show_rows_to_writers(loader: Loader) -> None:
     """A prediction writer gets `batch_indices` only from this class, under this name."""
     shown = _IndexBatchSamplerWrapper(loader.sampler)
-    shown.seen_batch_indices = loader.sampler.remaining(Place(0))  # type: ignore[assignment]
+    shown.seen_batch_indices = loader.sampler.rows_of(loader.sampler.remaining(Place(0)), 0)  # type: ignore[assignment]
     loader.batch_sampler = shown
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from batchloom.loaders import shapes as rules
 from batchloom.loaders.budget import Budget
 from batchloom.loaders.ordering import in_order
 from batchloom.loaders.record import Subject
-from batchloom.loaders.served import in_pieces, with_fixed_lists_dense
+from batchloom.loaders.served import as_served
 from batchloom.loaders.shapes import Shapes
 from batchloom.loaders.state import place_of, state_at
 from batchloom.loaders.survey import Survey
@@ -40,10 +40,20 @@ SamplerLike = Strategy | Batches | Callable[[Any], Strategy | Batches]
 Transform = Callable[[Any], Any]
 
 
+class Streamed:
+    """Data that is never all in memory. A `TensorLoader` of it is made as its `loader_class`."""
+
+    loader_class: ClassVar[type]
+
+
 class Loader(ABC):
     # Not a DataLoader, which Lightning would rebuild under DDP. It still sets the epoch on `sampler`.
 
     _loss_weights: LossWeights | None = None
+
+    def __new__(cls, data: Any = None, *arguments: Any, **options: Any) -> Any:
+        is_special = isinstance(data, Streamed) and issubclass(data.loader_class, cls)
+        return super().__new__(data.loader_class if is_special else cls)
 
     def __init__(
         self,
@@ -65,31 +75,29 @@ class Loader(ABC):
         strategy = as_strategy(given, planning["weights"] is not None, evaluates=planning["training"] is False)
         default = Pad() if strategy.pack_length is None else Pack()
         self.collate = as_collate(default if collate is None else collate).with_pack_length(strategy.pack_length)
-        self.survey = Survey(dataset, self.collate, strategy.key, strategy.key_kind != "category", workers)
-        self.shapes = keys if isinstance(keys, Shapes) else self._find_shapes(strategy, keys)
-        if caveat := rules.caveat_of_equal_keys(self.shapes, strategy):
-            warn(caveat, topic="equal keys")
-        if strategy.pack_length is not None:
-            rules.refuse_padded_packs(self.shapes, self.collate)
-        strategy = strategy.bind(rules.setting_of(self.shapes, strategy, self.collate))
-
-        # `served` has the rows that plans number, as the collate is to get them.
-        self.served, planned = with_fixed_lists_dense(dataset, self.shapes, self.collate), self.shapes.keys
-        if planned is not None and strategy.key_kind != "category":
-            planned = rules.cut_keys(self.shapes, strategy, self.collate)
-        self.pieces = None if planned is None else strategy.pieces(planned)
-        if self.pieces is not None:
-            self.served = in_pieces(self.served, self.shapes, self.pieces)
-            planned = self.pieces.lengths if self.splits_rows else planned
-            if planning["weights"] is not None:  # each piece of a row has that row's
-                planning["weights"] = checked_weights(planning["weights"], len(dataset))[self.pieces.rows]
-        self.sampler = PlanSampler(strategy, len(dataset) if planned is None else planned, **planning)
+        self.plan_over(strategy, keys, **planning)
         if not isinstance(given, Strategy):
             self.sampler.strategy = given
-        self._budget = None if strategy.budget is None else Budget(strategy.budget, self._with_fields)
+        self._budget = None if strategy.budget is None else Budget(strategy.budget)
         # Lightning looks here to see whether rows are shuffled, and its DeepSpeed strategy for a size to log.
         self.batch_sampler: Any = SimpleNamespace(batch_size=strategy.batch_size or 1)
         self.pins = flag("pin_memory", pin_memory) and can_pin()
+
+    def plan_over(
+        self, strategy: Strategy, keys: Any, *, shuffle: bool, weights: Any, replacement: bool, **job: Any
+    ) -> None:
+        """Find the data's `shapes`, and make the `sampler`."""
+        dataset = self.dataset
+        self.survey = Survey(dataset, self.collate, strategy.key, strategy.key_kind != "category", self.workers)
+        self.shapes = keys if isinstance(keys, Shapes) else self._find_shapes(strategy, keys)
+        if caveat := rules.caveat_of_equal_keys(self.shapes, strategy):
+            warn(caveat, topic="equal keys")
+        strategy, planned, self.pieces = rules.fit(self.shapes, strategy, self.collate)
+        self.served = as_served(dataset, self.shapes, self.collate, self.pieces)
+        if self.pieces is not None and weights is not None:  # each piece of a row has that row's
+            weights = checked_weights(weights, len(dataset))[self.pieces.rows]
+        counted = len(dataset) if planned is None else planned
+        self.sampler = PlanSampler(strategy, counted, shuffle=shuffle, weights=weights, replacement=replacement, **job)
 
     def _find_shapes(self, strategy: Strategy, given: PerRow | None) -> Shapes:
         """Read no more than the strategy and the collate call for."""
@@ -117,15 +125,19 @@ class Loader(ABC):
 
     @property
     def subject(self) -> Subject:
-        return Subject(self.sampler, self.dataset, self.shapes, self.collate, self.transform, self.splits_rows)
+        # Where rows are split, other packs would make other rows.
+        sizes = tuple(
+            name for name in self.sampler.planner.strategy.sizes if name != "pack_length" or not self.splits_rows
+        )
+        return Subject(self.sampler, self.dataset, self.shapes, self.collate, self.transform, sizes)
 
     @abstractmethod
     def wants_keys(self, strategy: Strategy) -> bool:
         """Whether the rows' keys are worth their cost to this strategy."""
 
     @abstractmethod
-    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
-        """Return the batches of `plan`, which have these seeds. `cleanup` runs when their pass ends in any way."""
+    def batches(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterable[Any]:
+        """Return the batches of `plan`, which follows `place`. `cleanup` runs when their pass ends in any way."""
 
     @abstractmethod
     def outline(self, data: Any) -> tuple[Any, Any]:
@@ -142,9 +154,14 @@ class Loader(ABC):
         return self.sampler.cursor.walk(self._batches_from)
 
     def _batches_from(self, place: Place, cleanup: ExitStack) -> Iterable[Any]:
-        plan, keys = self.sampler.remaining(place), self.sampler.planner.keys
-        batches = self.batches(plan, lambda: self.seeds(place), cleanup) if len(plan) else ()
-        return batches if self._budget is None or keys is None else self._budget.watch(batches, plan, keys)
+        plan = self.sampler.remaining(place)
+        batches = self.batches(plan, place, cleanup) if len(plan) else ()
+        return self.within_budget(batches, plan, self.sampler.planner.keys, self._with_fields)
+
+    def within_budget(
+        self, batches: Iterable[Any], plan: Plan, keys: Any, shapes: Callable[[], Shapes]
+    ) -> Iterable[Any]:
+        return batches if self._budget is None or keys is None else self._budget.watch(batches, plan, keys, shapes)
 
     def seeds(self, place: Place) -> list[int]:
         """Each batch has a seed of its own, so that random augmentation repeats with any workers and on resume."""
@@ -187,7 +204,7 @@ class Loader(ABC):
                 )
         return row_totals(rules.cut_keys(shapes, strategy, self.collate))
 
-    def amounts(self, by: By) -> np.ndarray | None:
+    def amounts(self, by: By) -> Any:
         """Return what a loss is a mean over, for each row that plans number. None means one each."""
         if not isinstance(by, str):
             if self.splits_rows:

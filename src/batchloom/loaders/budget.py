@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,23 @@ class Budget:
     """Warns of the first batch with over `limit` positions. Keys in another unit, such as seconds, are not checked.
 
     Under the default key, each field that varies must fit. Otherwise the fields that the keys measure must, together.
-    `shapes` is called only once a batch has more numbers than the limit.
     """
 
-    def __init__(self, limit: float, shapes: Callable[[], Shapes]) -> None:
-        self._limit, self._find_shapes = limit, shapes
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
         self._shapes: Shapes | None = None
         self._counted: list[dict[tree.Path, Shape]] = []  # the fields of each sum
         self._open = True
 
-    def watch(self, batches: Iterable[Any], plan: Plan, keys: np.ndarray) -> Iterable[Any]:
-        return self._watched(batches, plan, keys) if self._open else batches
+    def watch(
+        self, batches: Iterable[Any], plan: Plan, keys: np.ndarray, shapes: Callable[[], Shapes]
+    ) -> Iterable[Any]:
+        """`shapes` is called only once a batch has more numbers than the limit."""
+        return self._watched(batches, plan, keys, shapes) if self._open else batches
 
-    def _watched(self, batches: Iterable[Any], plan: Plan, keys: np.ndarray) -> Iterator[Any]:
+    def _watched(
+        self, batches: Iterable[Any], plan: Plan, keys: np.ndarray, shapes: Callable[[], Shapes]
+    ) -> Iterator[Any]:
         quick: list[tuple[Any, float]] = []  # names in a batch, each with the count of numbers that surely fits
         for number, batch in enumerate(batches):
             try:
@@ -43,7 +48,7 @@ class Budget:
             except (LookupError, TypeError, AttributeError):
                 fits = False
             if not fits and self._open:
-                self._check(batch, lambda number=number: keys[plan[number]].sum(0))  # type: ignore[misc]
+                self._check(batch, shapes, partial(_real, keys, plan, number))
                 quick = quick or self._quick_limits()
             yield batch
 
@@ -53,12 +58,12 @@ class Budget:
             return []
         return [(path[0] if path else None, self._limit * math.prod(_fixed(shape)) / n) for path, shape, n in fields]
 
-    def _check(self, batch: Any, real: Callable[[], Any]) -> None:
+    def _check(self, batch: Any, shapes: Callable[[], Shapes], real: Callable[[], Any]) -> None:
         arrays = dict(_arrays(batch, ()))
         if self._shapes is None:
             if sum(map(math.prod, (array.shape for array in arrays.values()))) <= self._limit:
                 return
-            self._shapes = self._find_shapes()
+            self._shapes = shapes()
             self._counted = _counted(self._shapes)
             self._open = bool(self._counted)
         for fields in self._counted:
@@ -72,6 +77,10 @@ class Budget:
                     stacklevel=2,
                 )
                 return
+
+
+def _real(keys: np.ndarray, plan: Plan, batch: int) -> Any:
+    return keys[plan[batch]].sum(0)
 
 
 def _counted(shapes: Shapes) -> list[dict[tree.Path, Shape]]:

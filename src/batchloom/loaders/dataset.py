@@ -20,6 +20,7 @@ from batchloom.loaders.served import pieced_fields
 from batchloom.loaders.survey import Survey
 from batchloom.loaders.transfer import pin
 from batchloom.loaders.workers import Workers, in_memory
+from batchloom.sampling.cursor import Place
 from batchloom.sampling.keys import PerRow, dataset_length, fetch
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.randomness import Seeded, seeded_on
@@ -129,8 +130,8 @@ class DatasetLoader(Loader):
         found = (hash(tuple(map(id, data))), hash_values(data)) if in_memory(data) else len(data)
         return found, found
 
-    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
-        tasks = zip(seeds(), plan, strict=True)
+    def batches(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterable[Any]:
+        tasks = zip(self.seeds(place), plan, strict=True)
         if self.workers.count:
             return cleanup.enter_context(closing(self.workers.run(self._fetcher, tasks, self.pins)))
         batches = map(self._fetcher.__getitem__, tasks)

@@ -29,7 +29,7 @@ class Subject(NamedTuple):
     shapes: Shapes
     collate: Collate
     transform: Any
-    splits_rows: bool
+    resizable: tuple[str, ...]  # the strategy's options that may change in mid-epoch
 
 
 def make_record(subject: Subject) -> Record:

@@ -14,7 +14,13 @@ from batchloom.sampling.keys import samples_of
 from batchloom.sampling.strategy import Pieces
 
 
-def with_fixed_lists_dense(dataset: Any, shapes: Shapes, collate: Collate) -> Any:
+def as_served(dataset: Any, shapes: Shapes, collate: Collate, pieces: Pieces | None) -> Any:
+    """Return the rows that plans number."""
+    dataset = _with_fixed_lists_dense(dataset, shapes, collate)
+    return dataset if pieces is None else _in_pieces(dataset, shapes, pieces)
+
+
+def _with_fixed_lists_dense(dataset: Any, shapes: Shapes, collate: Collate) -> Any:
     """Return columns in which only the sequences are ragged, as a collate tells them from the rest by that."""
     if (
         not isinstance(dataset, Rows)
@@ -48,7 +54,7 @@ def pieced_fields(shapes: Shapes) -> set[tree.Path]:
     return paths
 
 
-def in_pieces(dataset: Any, shapes: Shapes, pieces: Pieces) -> Any:
+def _in_pieces(dataset: Any, shapes: Shapes, pieces: Pieces) -> Any:
     """Return a dataset of the pieces. The fields that are as long as the keys are cut, and the others repeated."""
     paths, keys = pieced_fields(shapes), shapes.measures[0].values
     if not isinstance(dataset, Rows):

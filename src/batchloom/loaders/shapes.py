@@ -9,7 +9,7 @@ import numpy as np
 from batchloom.collate.base import Collate, Sizing
 from batchloom.columns import tree
 from batchloom.sampling.keys import Key
-from batchloom.sampling.strategy import Multiple, Setting, Strategy
+from batchloom.sampling.strategy import Multiple, Pieces, Setting, Strategy
 
 _SPREAD_ROWS = 64
 
@@ -130,6 +130,24 @@ def needs_fields(strategy: Strategy, collate: Collate) -> bool:
     return acts_on_lengths or collate.alters_equal_lengths() or parts != [collate] or strategy.pack_length is not None
 
 
+class Fit(NamedTuple):
+    strategy: Strategy
+    keys: np.ndarray | None  # to plan by
+    pieces: Pieces | None
+
+
+def fit(shapes: Shapes, strategy: Strategy, collate: Collate) -> Fit:
+    """Return a strategy as it is to plan for this collate and data."""
+    if strategy.pack_length is not None:
+        _refuse_padded_packs(shapes, collate)
+    strategy = strategy.bind(_setting_of(shapes, strategy, collate))
+    if shapes.keys is None or strategy.key_kind == "category":
+        return Fit(strategy, shapes.keys, None)
+    keys = cut_keys(shapes, strategy, collate)
+    pieces = strategy.pieces(keys)
+    return Fit(strategy, keys if pieces is None or len(pieces.rows) == len(keys) else pieces.lengths, pieces)
+
+
 def sizing_of(collate: Collate, path: tree.Path) -> Sizing:
     """Return how a field comes out. Where several collates share it, nothing is known."""
     parts = collate.parts(path)
@@ -165,7 +183,7 @@ def _max_length(measure: Measure, strategy: Strategy, collate: Collate) -> int |
     return max(limits) if measure.names_a_sequence or measure.agrees_with(measure.paths[0], long_rows) else None
 
 
-def setting_of(shapes: Shapes, strategy: Strategy, collate: Collate) -> Setting:
+def _setting_of(shapes: Shapes, strategy: Strategy, collate: Collate) -> Setting:
     """Return what the collate does to the fields that the keys measure."""
     parts, measured = collate.parts(), _measured(shapes) if collate.parts() != [collate] else None
     # Of a user's collate, it is assumed that it pads.
@@ -190,7 +208,7 @@ def _multiple_of(measure: Measure, strategy: Strategy, collate: Collate) -> int 
     return math.lcm(*multiples) if multiples else None
 
 
-def refuse_padded_packs(shapes: Shapes, collate: Collate) -> None:
+def _refuse_padded_packs(shapes: Shapes, collate: Collate) -> None:
     path = _measured(shapes)
     if (path or collate.parts() == [collate]) and any(part.sizing.padded for part in collate.parts(path)):
         raise ValueError(

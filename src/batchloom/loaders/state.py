@@ -52,9 +52,7 @@ def place_of(state: State, subject: Subject) -> Place:
         return Place(epoch, sampler.steps(epoch) if state["done"] else 0)
     saved, planner = read_record(state["record"], subject), sampler.planner
     order, now = saved.pop("order"), make_record(subject) | {"values": quick_hash(subject.dataset, saved["values"])}
-    resizable = {"world_size", *planner.strategy.sizes, *_following_sizes(saved, now)}
-    if subject.splits_rows:  # other packs make other rows
-        resizable.discard("pack_length")
+    resizable = {"world_size", *subject.resizable, *_following_sizes(saved, now)}
     same_key = _former_key(saved["keys"], subject) if saved["keys"] != now["keys"] else None
     changes = compare(saved, now)
     if refused := [

@@ -1,7 +1,7 @@
 """`TensorLoader`: whole batches gathered from columns."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
@@ -17,11 +17,12 @@ from batchloom.columns import tree
 from batchloom.columns.gather import Selection
 from batchloom.columns.rows import Rows, columns_of, columns_to
 from batchloom.columns.tables import is_a, warn_of_other_order
-from batchloom.loaders.base import Loader, SamplerLike, Transform, transformed
+from batchloom.loaders.base import Loader, SamplerLike, Streamed, Transform, transformed
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.transfer import Ahead, pin, to_device
 from batchloom.loaders.workers import Workers
-from batchloom.sampling.keys import PerRow, digest
+from batchloom.sampling.cursor import Place
+from batchloom.sampling.keys import PerRow, digest, refuse_streams
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.randomness import Seeded, seeded_on
 from batchloom.sampling.strategy import Strategy
@@ -38,7 +39,7 @@ class TensorLoader(Loader):
     """Yield this rank's batches of columns, with no Python call per row. A batch has the data's containers.
 
     Args:
-        data: A column, or columns with equally many rows in any containers.
+        data: A column, or columns with equally many rows in any containers; a table or frame; or `Shards`.
         sampler: A strategy, a batch sampler of your own, or a function that builds one from the data's `Rows`.
         shuffle: Whether each epoch has another order.
         seed: By default the one given to Lightning's `seed_everything`, else 0.
@@ -79,17 +80,18 @@ class TensorLoader(Loader):
         device: torch.device | str | None = None,
         prefetch: int = 0,
     ) -> None:
+        refuse_streams(data)
         if isinstance(data, Dataset | Rows):
             raise TypeError(f"A {type(data).__name__} holds rows, not columns. Use DatasetLoader or DatasetDataModule.")
         self._prefetch = integer("prefetch", prefetch, 0)
-        self._copies_batches = bool(pin_memory and device is not None)
-        if self._copies_batches and not prefetch:
+        self.copies_batches = bool(pin_memory and device is not None)
+        if self.copies_batches and not prefetch:
             raise ValueError(
                 "Batches that are gathered on a device are never copied to it. Turn pin_memory off or, to keep the "
                 "columns on the host and copy each batch, set prefetch=2."
             )
         super().__init__(
-            Rows(data),
+            data if isinstance(data, Streamed) and isinstance(self, data.loader_class) else Rows(data),
             sampler,
             shuffle=shuffle,
             seed=seed,
@@ -104,20 +106,23 @@ class TensorLoader(Loader):
             pin_memory=pin_memory,
             workers=Workers(),
         )
-        if keys is not None or weights is not None:
-            warn_of_other_order(data, keys=keys, weights=weights)
         try:
-            self._device = None if device is None else torch.device(device)
+            self.device = None if device is None else torch.device(device)
         except RuntimeError:
             raise ValueError(f"device is {device!r}. Give a torch device, such as 'cuda' or 'cuda:1'.") from None
+        self.check_columns(data, keys=keys, weights=weights)
+        if self._prefetch:
+            self._check_prefetch()
+        self._warn_of_slow_collate()
+
+    def check_columns(self, data: Any, **per_row: Any) -> None:
+        if any(each is not None for each in per_row.values()):
+            warn_of_other_order(data, **per_row)
         self._leaves = tree.leaves(data)  # kept, so that no later column takes the id of one of these
         read = self._read  # checks the columns against the collate
         if self.collate.needs_equal_lengths:  # and this, that the plan's batches can be stacked
             plan = self.sampler.planner.plan(0)
             read(Selection(plan.order, plan.bounds))
-        if self._prefetch:
-            self._check_prefetch()
-        self._warn_of_slow_collate()
 
     def _warn_of_slow_collate(self) -> None:
         for part in self.collate.parts():
@@ -131,15 +136,17 @@ class TensorLoader(Loader):
                 return
 
     def _check_prefetch(self) -> None:
-        if self.collate.runs_user_code:
+        plans_as_it_goes = isinstance(self.dataset, Streamed) and self.sampler.planner.strategy.runs_user_code
+        if self.collate.runs_user_code or plans_as_it_goes:
             self._prefetch = 0
             warnings.warn(
-                "prefetch has no effect with a collate of your own: in a thread, its random draws would mix with the "
-                "model's. Move that code into transform=, or use DatasetLoader with num_workers.",
+                "prefetch has no effect with a collate of your own or, over shards, a strategy: in a thread, its "
+                "random draws would mix with the model's. Move that code into transform=, or use DatasetLoader with "
+                "num_workers.",
                 stacklevel=3,
             )
             return
-        for path, column in columns_of(self.dataset.data).items():
+        for path, column in self.columns().items():
             if any(getattr(part, "requires_grad", False) for part in column.parts):
                 raise ValueError(f"{tree.name(path)} is trained, so batches made ahead would be stale. Set prefetch=0.")
 
@@ -149,10 +156,13 @@ class TensorLoader(Loader):
 
     @cached_property
     def _read(self) -> Reader:
-        data, device = self.served.data, self._device
-        if device is not None and not self._copies_batches:
+        data, device = self.served.data, self.device
+        if device is not None and not self.copies_batches:
             data = columns_to(data, device)
         return self.collate.reader(data)
+
+    def columns(self) -> dict[tree.Path, Any]:
+        return columns_of(self.dataset.data)
 
     def wants_keys(self, strategy: Strategy) -> bool:
         return True  # they are free, and serve reports
@@ -160,39 +170,39 @@ class TensorLoader(Loader):
     def outline(self, data: Any) -> tuple[Any, Any]:
         key, leaves = self.survey.key, tree.leaves(data)
         scans = any(map(callable, key if isinstance(key, tuple) else [key]))
-        same = [(path, id(leaf)) for path, leaf in leaves.items()] == [
-            (p, id(leaf)) for p, leaf in self._leaves.items()
-        ]
+        same = list(leaves) == list(self._leaves) and all(leaf is self._leaves[path] for path, leaf in leaves.items())
         # A frame stays the same object when one of its columns is replaced.
-        if not same or any(is_a(leaf, "pandas.DataFrame", "polars.DataFrame") for leaf in leaves.values()):
-            return object(), hash_values(Rows(data)) if scans else object()
-        if scans:
-            found: Any = hash_values(self.dataset)
-        else:
-            found = None if (keys := self.survey.with_keys().keys) is None else digest(keys)
-        return (
-            [(len(leaf), getattr(leaf, "shape", None)) for leaf in leaves.values()],
-            found,
-        ), found if scans else object()
+        same = same and not any(is_a(leaf, "pandas.DataFrame", "polars.DataFrame") for leaf in leaves.values())
+        values = (
+            hash_values(self.dataset if same else Rows(data)) if scans else object()
+        )  # else shapes are quick to find
+        if not same:
+            return object(), values
+        keys = None if scans else self.survey.with_keys().keys
+        sizes = [(len(leaf), getattr(leaf, "shape", None)) for leaf in leaves.values()]
+        return (sizes, values if scans else None if keys is None else digest(keys)), values
 
-    def batches(self, plan: Plan, seeds: Callable[[], list[int]], cleanup: ExitStack) -> Iterable[Any]:
-        batches: Iterator[Any] = self._read(Selection(plan.order, plan.bounds))
-        device = self._device or self._home()
-        if self._copies_batches and device is not None:
+    def gathered(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterator[Any]:
+        return self._read(Selection(plan.order, plan.bounds))
+
+    def batches(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterable[Any]:
+        batches = self.gathered(plan, place, cleanup)
+        device = self.device or self._home()
+        if self.copies_batches and device is not None:
             batches = map(partial(to_device, device=device), map(pin, batches) if self.pins else batches)
         calls_user = self.transform is not None or self.collate.runs_user_code
-        pins = self.pins and not self._copies_batches
+        pins = self.pins and not self.copies_batches
         if pins and not calls_user:
             batches = map(pin, batches)
         if self._prefetch:
             self._passes.add(ahead := Ahead(batches, self._prefetch, device))
             cleanup.callback(ahead.stop)
             batches = iter(ahead)
-        return self._through_users_code(batches, seeds(), device, pins) if calls_user else batches
+        return self._through_users_code(batches, self.seeds(place), device, pins) if calls_user else batches
 
     def _home(self) -> torch.device | None:
         """Return the accelerator that holds columns, if any does."""
-        devices = (column.device for column in columns_of(self.dataset.data).values())
+        devices = (column.device for column in self.columns().values())
         return next((device for device in devices if device.type != "cpu"), None)
 
     def _through_users_code(
@@ -211,7 +221,7 @@ class TensorLoader(Loader):
     def release(self) -> None:
         for ahead in self._passes:
             ahead.stop()
-        if self._device is not None:  # the copy there would miss later edits
+        if self.device is not None:  # the copy there would miss later edits
             vars(self).pop("_read", None)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Keys and weights: the one value per row that a plan is made from."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, TypeVar
 
@@ -75,15 +75,25 @@ def _field_key(key: str | int, sample: Any) -> Any:
     return length_or_value(field_of(sample, key))
 
 
+def refuse_streams(data: Any) -> None:
+    if isinstance(data, IterableDataset | Iterator):
+        raise TypeError(
+            f"A {type(data).__name__} is iterable-style and not map-style, but a plan picks rows by number. To stream "
+            "Parquet files exactly, give Shards(paths) to a TensorDataModule or TensorLoader. Any other stream can go "
+            "to a DataLoader with one of our collates, as in collate_fn=CausalLM(fold=True)."
+        )
+
+
 def dataset_length(dataset: Any) -> int:
     """Return the row count of a map-style dataset, and refuse any other kind."""
     kind = type(dataset)
     if kind.__name__ == "DataFrame" or (kind.__module__ == "pyarrow.lib" and hasattr(kind, "column_names")):
         raise TypeError(f"A {kind.__name__} is indexed by column. Give it to a TensorDataModule or TensorLoader.")
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    refuse_streams(dataset)
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(
-            f"A {type(dataset).__name__} is not a map-style dataset. A plan picks rows by number, which an "
-            "iterable-style dataset cannot serve. Give one with __len__ and __getitem__, such as a list."
+            f"A {kind.__name__} is not a map-style dataset. Give one with __len__ and __getitem__, such as a list. "
+            "Columns and Shards go to a TensorDataModule or TensorLoader."
         )
     if isinstance(dataset, Mapping):
         raise TypeError(

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -10,9 +11,9 @@ from torch.utils.data import Sampler
 from batchloom import hosts
 from batchloom._checks import flag, integer, warn
 from batchloom.sampling.cursor import Cursor, Place
-from batchloom.sampling.keys import PerRow, as_keys
+from batchloom.sampling.keys import PerRow
 from batchloom.sampling.plan import Plan
-from batchloom.sampling.planner import Legs, Planner, PlanReport, report
+from batchloom.sampling.planner import Legs, Planner, PlanReport, summary
 from batchloom.sampling.randomness import resolve_seed
 from batchloom.sampling.strategy import Batches, Job, Strategy, as_strategy
 from batchloom.sampling.weights import checked_weights
@@ -52,39 +53,31 @@ class PlanSampler(Sampler[list[int]]):
         training: bool | None = None,
     ) -> None:
         self.strategy = strategy
-        self.rank = integer("rank", rank, 0)
-        self._shares_unsaid = world_size is None
-        world_size = 1 if world_size is None else world_size
-        if self.rank >= integer("world_size", world_size):
-            raise ValueError(f"rank is {rank}, but with world_size={world_size} it must be below {world_size}.")
         adapted = copy.copy(as_strategy(strategy, weights is not None, evaluates=training is False))
-        form = {"as_lengths": adapted.key_kind != "category", "narrow": adapted.key_kind != "unknown"}
-        row_keys = None if isinstance(keys, Integral) else as_keys(keys, **form)
+        row_keys = None if isinstance(keys, Integral) else adapted.checked_keys(keys)
         rows = integer("The row count", keys, 0) if row_keys is None else len(row_keys)
-        if rows < world_size:
-            raise ValueError(
-                f"There are {rows} rows for {world_size} rank(s), but each needs one. "
-                "Give more rows, or use fewer devices."
-            )
+        shuffle = flag("shuffle", shuffle)
+        job = checked_job(rows, rank, world_size, seed, training, random=shuffle or weights is not None)
         if row_keys is None and adapted.needs_keys:
             raise TypeError(f"{type(strategy).__name__} needs one key per row, but keys is the number {rows}.")
-        shuffle = flag("shuffle", shuffle)
-        training = shuffle or weights is not None if training is None else flag("training", training)
-        self.planner = Planner(
+        planner = Planner(
             adapted,
             rows,
             row_keys,
             weights=None if weights is None else checked_weights(weights, rows),
             replacement=flag("replacement", replacement) or weights is None,
             shuffle=shuffle,
-            job=Job(int(world_size), training, resolve_seed(seed)),
+            job=job,
         )
-        self.cursor = Cursor()
-        self.planner.count(0)  # checks the keys against the strategy
-        for caveat in self.planner.caveats():
+        planner.count(0)  # checks the keys against the strategy
+        self.follow(planner, rank, shares_unsaid=world_size is None)
+        for caveat in planner.caveats():
             warn(caveat)
-        self._told_of_evening = False
         self._tell_of_evening(Place(0))
+
+    def follow(self, planner: Planner, rank: int, shares_unsaid: bool) -> None:
+        self.planner, self.rank, self.cursor = planner, int(rank), Cursor()
+        self._shares_unsaid, self._told_of_evening = shares_unsaid, False
 
     @property
     def shuffle(self) -> bool:
@@ -111,7 +104,8 @@ class PlanSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, so that an iterator which is never advanced does not use up an epoch.
-        yield from self.remaining(Place(self.cursor.take_epoch()))
+        epoch = self.cursor.take_epoch()
+        yield from self.rows_of(self.remaining(Place(epoch)), epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that follow. Until this is first called, each pass moves on by one."""
@@ -127,11 +121,16 @@ class PlanSampler(Sampler[list[int]]):
 
     def plan(self, epoch: int = 0) -> Plan:
         """Return an epoch's batches over all ranks, read-only. Batch `i` belongs to rank `i % world_size`."""
-        return self.planner.plan(integer("epoch", epoch, 0)).read_only()
+        return self.rows_of(self.planner.plan(integer("epoch", epoch, 0)), epoch).read_only()
 
     def report(self, epoch: int = 0) -> PlanReport:
         """Return an epoch's batch sizes, padding and idle share, and the rows that it drops or repeats."""
-        return report(self.plan(epoch), self.planner)
+        plan, planner = self.plan(epoch), self.planner
+        return summary(plan.sizes, planner.costs(plan), planner.totals(plan), planner.rows, self.world_size)
+
+    def rows_of(self, plan: Plan, epoch: int) -> Plan:
+        """Return some of the planner's batches of an epoch as row numbers."""
+        return plan
 
     def steps(self, epoch: int) -> int:
         """Return how many batches this rank has in a whole epoch."""
@@ -153,14 +152,18 @@ class PlanSampler(Sampler[list[int]]):
         plan = plan.skip(min(place.done - first, len(plan)))
         return plan.spread_first(hosts.batches_taken(len(plan)))
 
-    def amount(self, amounts: np.ndarray | None, start: Place, first: int, stop: int, rank: int | None) -> float:
-        """Count the rows, or add up their `amounts`, in some steps of the pass from `start`. No `rank` means all."""
-        skipped, plan = self.first_step(start.epoch, start.legs), self.planner.plan(start.epoch, start.legs)
-        low, high = (first - skipped) * self.world_size, (stop - skipped) * self.world_size
-        if rank is not None:
-            low, high = low + rank, low + rank + 1
-        rows = plan.order[plan.bounds[low] : plan.bounds[min(high, len(plan))]]
+    def amount(self, amounts: Any, start: Place, first: int, stop: int, rank: int | None) -> float:
+        """Count the rows of `batches_in`, or add up their `amounts`."""
+        plan = self.planner.plan(start.epoch, start.legs)
+        low, high, _ = self.batches_in(start, first, stop, rank).indices(len(plan))
+        rows = plan.order[plan.bounds[low] : plan.bounds[high]]
         return len(rows) if amounts is None else float(amounts[rows].sum())
+
+    def batches_in(self, start: Place, first: int, stop: int, rank: int | None) -> slice:
+        """Return where some steps of the pass from `start` lie in its plan. A `rank` picks one batch."""
+        skipped = self.first_step(start.epoch, start.legs)
+        low, high = (first - skipped) * self.world_size, (stop - skipped) * self.world_size
+        return slice(low, high) if rank is None else slice(low + rank, low + rank + 1)
 
     def _own(self, batches: int) -> int:
         return len(range(self.rank, batches, self.world_size))
@@ -177,3 +180,16 @@ class PlanSampler(Sampler[list[int]]):
                 f"{self.planner.strategy!r} gave {count} batches in epoch {epoch}, but {first} in epoch 0. A Trainer "
                 "reads the count once. Set Trainer(reload_dataloaders_every_n_epochs=1), or keep it constant."
             )
+
+
+def checked_job(
+    rows: int, rank: int, world_size: int | None, seed: int | None, training: bool | None, random: bool
+) -> Job:
+    ranks = 1 if world_size is None else integer("world_size", world_size)
+    if integer("rank", rank, 0) >= ranks:
+        raise ValueError(f"rank is {rank}, but with world_size={ranks} it must be below {ranks}.")
+    if rows < ranks:
+        raise ValueError(
+            f"There are {rows} rows for {ranks} rank(s), but each needs one. Give more rows, or use fewer devices."
+        )
+    return Job(ranks, random if training is None else flag("training", training), resolve_seed(seed))

@@ -78,9 +78,7 @@ class Planner:
     @cached_property
     def first_count(self) -> int:
         uncut = self.grouping.batches
-        return (
-            len(self.plan(0)) if uncut is None else self._at_least_one_step(self._even_count(uncut, self.rows), uncut)
-        )
+        return len(self.plan(0)) if uncut is None else self.at_least_one_step(self.even_count(uncut, self.rows), uncut)
 
     def count(self, epoch: int) -> int:
         """Return the number of an ordinary epoch's batches over all ranks."""
@@ -93,11 +91,20 @@ class Planner:
         if (last := self._last.get("plan")) is None or last[0] != (epoch, legs):
             del last
             self._last.clear()  # frees the last plan before the next is made
-            last = self._last["plan"] = (epoch, legs), self._rest(epoch, legs) if legs else self._whole(epoch)
+            last = self._last["plan"] = (epoch, legs), self.rest(epoch, legs) if legs else self.whole(epoch)
         return last[1]
 
     def costs(self, plan: Plan) -> np.ndarray:
         return plan.sizes if self.lengths is None else self.strategy.costs(plan, self.lengths)
+
+    def totals(self, plan: Plan) -> np.ndarray:
+        """Return a plan's distinct rows, its positions, those of them that are real, and those that are cut off."""
+        distinct, lengths = np.count_nonzero(np.bincount(plan.order)), self.lengths
+        if lengths is None:
+            return np.array([distinct, np.nan, np.nan, 0])
+        lost = 0 if self.lost is None else self.lost[plan.order].sum()
+        real = self.strategy.kept(lengths)[plan.order].sum()
+        return np.array([distinct, self.strategy.positions(plan, lengths).sum(), real, lost], np.float64)
 
     def resized(self, leg: Leg) -> "Planner":
         """Return the planner that an earlier leg had."""
@@ -124,7 +131,7 @@ class Planner:
         if count <= planned:
             return None
         if count > rows:
-            return self._of_repeats(count, rows)
+            return self.caveat_of_repeats(count, rows)
         fix = "Plan a multiple of the ranks or, in training, give it drop_last=True, which leaves whole batches out"
         if self.weights is not None and self.job.world_size == 1:
             fix = "Plan as many batches for any keys"
@@ -154,14 +161,14 @@ class Planner:
 
     def _caveats_of_rows(self) -> list[str]:
         if self.first_count > self.rows and not self.varies:
-            return [self._of_repeats(self.first_count, self.rows)]
+            return [self.caveat_of_repeats(self.first_count, self.rows)]
         if not self.strategy.drop_last:
             return []
         never = self.grouping.unreachable() if self.shuffle else self.rows - len(self.plan(0).order)
         cause = "their buckets hold less than one batch" if self.shuffle else "there is no shuffle"
         return [f"{never} of {self.rows} rows can never be drawn: drop_last is on, and {cause}."] if never > 0 else []
 
-    def _of_repeats(self, count: int, rows: int) -> str:
+    def caveat_of_repeats(self, count: int, rows: int) -> str:
         return (
             f"{count - rows} row(s) are repeated in each epoch, because {rows} rows in batches of one "
             f"cannot give {self.job.world_size} ranks equal steps."
@@ -188,12 +195,12 @@ class Planner:
     def _random(self) -> bool:
         return self.shuffle or self.weights is not None
 
-    def _rng(self, *place: int) -> Rng | None:
+    def rng(self, *place: int) -> Rng | None:
         return (
             np.random.Generator(np.random.SFC64(derive(Stream.PLAN, self.job.seed, *place))) if self._random else None
         )
 
-    def _even_count(self, batches: int, rows: int) -> int:
+    def even_count(self, batches: int, rows: int) -> int:
         """Return how many batches the ranks take where the strategy makes so many, of so many rows."""
         drops_to_even = self.strategy.drops_to_even and self._keeps_whole and batches >= self.job.world_size
         if self.strategy.drop_last or drops_to_even:
@@ -201,7 +208,7 @@ class Planner:
         even = round_up(batches, self.job.world_size)
         return even if self.job.training or self.weights is not None else min(even, rows)
 
-    def _at_least_one_step(self, count: int, uncut: int) -> int:
+    def at_least_one_step(self, count: int, uncut: int) -> int:
         if count < self.job.world_size:
             fix = "Lower batch_size or turn drop_last off" if self.strategy.drop_last else "Yield a batch for each rank"
             raise ValueError(
@@ -210,14 +217,14 @@ class Planner:
             )
         return count
 
-    def _whole(self, epoch: int) -> Plan:
-        rng = self._rng(epoch)
+    def whole(self, epoch: int) -> Plan:
+        rng = self.rng(epoch)
         if rng is not None and self.weights is not None and self.grouping.draws:
             return self._for_ranks(self.grouping.draw(rng, self.weights, self.first_count), self.first_count, rng)
         plan = self.grouping.plan(rng, epoch)
         if not self.varies:
             return self._for_ranks(plan, self.first_count, rng)
-        count = self._at_least_one_step(self._even_count(len(plan), len(plan.order)), len(plan))
+        count = self.at_least_one_step(self.even_count(len(plan), len(plan.order)), len(plan))
         return self._for_ranks(plan, count, rng)
 
     def _for_ranks(self, plan: Plan, count: int, rng: Rng | None) -> Plan:
@@ -230,7 +237,7 @@ class Planner:
             return deal(plan, self.costs(plan), self.job.world_size, rng, self.strategy.costliest_first)
         return plan
 
-    def _rest(self, epoch: int, legs: Legs) -> Plan:
+    def rest(self, epoch: int, legs: Legs) -> Plan:
         planners = [*map(self.resized, legs), self]
         plan, seen = planners[0].plan(epoch), np.zeros(self.rows, dtype=bool)
         for number, (leg, planner) in enumerate(zip(legs, planners[1:], strict=True), 1):
@@ -239,7 +246,7 @@ class Planner:
             rest = plan.skip(done)
             if self.weights is None and not self.varies:
                 rest = _unseen(rest, seen)
-            plan = planner._replanned(rest, epoch, planner._rng(epoch, number))
+            plan = planner._replanned(rest, epoch, planner.rng(epoch, number))
         return plan
 
     def _replanned(self, rest: Plan, epoch: int, rng: Rng | None) -> Plan:
@@ -249,8 +256,8 @@ class Planner:
         plan, limit = self.strategy.replan(rest, self._keys, self.job, rng), self.count(epoch)
         only_draws = self.weights is not None and self.replacement
         if len(plan) > limit and not only_draws:
-            plan = self._whole(epoch).restricted_to(rest.order)
-        return self._for_ranks(plan, min(self._even_count(len(plan), len(plan.order)), limit), rng)
+            plan = self.whole(epoch).restricted_to(rest.order)
+        return self._for_ranks(plan, min(self.even_count(len(plan), len(plan.order)), limit), rng)
 
 
 def _unseen(rest: Plan, seen: np.ndarray) -> Plan:
@@ -279,28 +286,20 @@ class PlanReport:
     truncated: int = 0  # positions that are cut off rows too long for a pack
 
 
-def report(plan: Plan, planner: Planner) -> PlanReport:
-    costs, world_size = planner.costs(plan), planner.job.world_size
-    sizes, work = plan.sizes, float(costs.sum())
-    slowest = np.maximum.reduceat(costs, np.arange(0, len(plan), world_size))
-    distinct = int(np.count_nonzero(np.bincount(plan.order)))
+def summary(sizes: np.ndarray, costs: np.ndarray, totals: np.ndarray, rows: int, world_size: int) -> PlanReport:
+    """Return the report of batches with these rows, costs and `Planner.totals`."""
+    (distinct, positions, real, lost), work = totals.tolist(), float(costs.sum())
+    slowest = np.maximum.reduceat(costs, np.arange(0, len(sizes), world_size))
     return PlanReport(
-        batches=len(plan),
+        batches=len(sizes),
         steps=len(slowest),
         smallest_batch=int(sizes.min()),
         mean_batch=float(sizes.mean()),
         largest_batch=int(sizes.max()),
         largest_cost=costs.max().item(),
-        padding=_padding(plan, planner),
+        padding=None if np.isnan(positions) else 1 - real / positions if positions else 0.0,
         idle=1 - work / float(slowest.sum() * world_size) if work else 0.0,
-        dropped=planner.rows - distinct,
-        repeated=len(plan.order) - distinct,
-        truncated=0 if planner.lost is None else int(planner.lost[plan.order].sum()),
+        dropped=rows - int(distinct),
+        repeated=int(sizes.sum() - distinct),
+        truncated=int(lost),
     )
-
-
-def _padding(plan: Plan, planner: Planner) -> float | None:
-    if (lengths := planner.lengths) is None:
-        return None
-    positions = float(planner.strategy.positions(plan, lengths).sum())
-    return 1 - float(planner.strategy.kept(lengths)[plan.order].sum()) / positions if positions else 0.0

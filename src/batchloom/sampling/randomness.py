@@ -21,6 +21,7 @@ class Stream(IntEnum):
     OWN_SAMPLER = 2
     FETCH = 3
     STEP = 4
+    WINDOW = 5
 
 
 def resolve_seed(seed: int | None) -> int:

@@ -63,6 +63,7 @@ def check_fit(strategy: Strategy, widths: np.ndarray, limit: float, option: str,
             f"Row {over[0]}{named} takes {widths[over[0]]} positions, so it cannot fit in {option}={limit} "
             f"({len(over)} of {len(widths)} rows cannot). Raise {option} to at least {widths.max()}, or {fix}.",
             fixing,
+            int(over[0]),
         )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from batchloom._options import Options
 from batchloom._spans import round_up
-from batchloom.sampling.keys import Key
+from batchloom.sampling.keys import Key, as_keys
 from batchloom.sampling.plan import Plan, checked_plan
 from batchloom.sampling.randomness import Seeded, Stream, derive_seed
 
@@ -137,6 +137,10 @@ class Strategy(Options):
     def looks_for_keys(self) -> bool:
         """Whether keys are worth a scan of the data."""
         return self.needs_keys or self.costliest_first
+
+    def checked_keys(self, keys: Any) -> np.ndarray:
+        """Return a new array of the keys. Our own arithmetic is safe in 32 bits, which saves memory."""
+        return as_keys(keys, as_lengths=self.key_kind != "category", narrow=self.key_kind != "unknown")
 
     def prepare(self, keys: np.ndarray, job: Job) -> Grouping:
         """Check the keys, and fix what all epochs share. Data without keys gets zeros."""
