@@ -102,6 +102,8 @@ def _find_header(text: Text, wanted: Sequence[str], separators: str, quoted: boo
         top = Dialect(text, separator, quoted).top()
         usual = sorted(len(cells) for _, _, cells in top)[len(top) // 2] if top else 0
         for number, (_, last, cells) in enumerate(top):
+            if best_score >= (len(names), usual):
+                break
             filled = sum(map(bool, cells))
             # A spreadsheet pads a title to the table's width, while a header may leave its index column unnamed.
             width = len(cells) if 2 * filled >= len(cells) else filled

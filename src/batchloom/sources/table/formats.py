@@ -5,12 +5,14 @@ import gzip
 import logging
 import shutil
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -19,7 +21,7 @@ from batchloom._checks import OptionError
 from batchloom.sources.files import Frame
 from batchloom.sources.spelling import find_columns, loosely
 from batchloom.sources.table.delimited import Wanted, find_places
-from batchloom.sources.table.sql import Database, any_of, connect, fetch, first_row
+from batchloom.sources.table.sql import Database, connect, fetch, first_row
 from batchloom.sources.table.written import Text, Written, is_zipped, no_rows
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,9 @@ _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "spaces": "\t"}
 
 MAX_CSV_ROW, MAX_JSON_RECORD = 2_000_000, 16_000_000  # bytes
 _SPACES = " \t\r\n\xa0\u200b\u3000\ufeff"
+# DuckDB takes milliseconds to plan a query, and longer for each column in it. So cells lie in lists of this many, and
+# one query parses a whole list. A query for a single column has to scan its list, which must therefore stay short.
+_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Loaded:
 
     db: Database
     path: Path | Frame
-    columns: dict[str, str]  # by the user's name; the SQL names are c0, c1, ..., so no name of theirs enters a query
+    columns: dict[str, int]  # each name's place among the loaded columns, so that no name of a user's enters a query
     place: Callable[[int], str]  # where a row is, in the terms of the file
     separator: str | None = None
     width: int | None = None  # of a delimited file: how many columns have a name
@@ -44,6 +49,20 @@ class Loaded:
     def same_column(self, name: str, others: Sequence[str]) -> str | None:
         """Return the first of `others` that names the same column as `name`, in another letter case or spacing."""
         return next((other for other in others if self.columns[other] == self.columns[name]), None)
+
+    def cell(self, name: str) -> str:
+        """Return SQL for a column's cell in a row of `cells`."""
+        block, place = divmod(self.columns[name], _BLOCK)
+        return f"b{block}[{place + 1}]"
+
+    def blocks(self, names: Iterable[str]) -> Iterator[tuple[list[str], str]]:
+        """Yield some of the names at a time, with SQL for a table whose `cell` runs through them, row after row."""
+        blocks = defaultdict(list)
+        for name in names:
+            blocks[self.columns[name] // _BLOCK].append(name)
+        for block, own in blocks.items():
+            places = [self.columns[name] % _BLOCK + 1 for name in own]
+            yield own, f"(SELECT unnest(list_select(b{block}, {places})) AS cell FROM cells)"
 
 
 @contextmanager
@@ -95,12 +114,19 @@ def _write(lines: Iterable[str], plain: Path) -> Path:
     return plain
 
 
-def _store(db: Database, wanted: Sequence[str], values: Sequence[str], rows: str, parameters: dict) -> dict[str, str]:
+def _store(db: Database, wanted: Sequence[str], values: Sequence[str], rows: str, parameters: dict) -> dict[str, int]:
     """Make the table `cells` from SQL for each wanted column's value and for the rows."""
-    columns = {value: f"c{number}" for number, value in enumerate(values)}
-    cleaned = ", ".join(f"coalesce(trim(nfc_normalize({value}), $spaces), '') AS {c}" for value, c in columns.items())
-    db.execute(f"CREATE TABLE cells AS SELECT {cleaned} FROM {rows}", {**parameters, "spaces": _SPACES})
-    return {name: columns[value] for name, value in zip(wanted, values, strict=True)}
+    distinct = list(dict.fromkeys(values))
+    # Most cells are ASCII without a space at either end, and telling so is several times as fast as cleaning them.
+    cleaned = """lambda x: CASE WHEN x >= '!' AND strlen(x) = length(x) AND x[-1] >= '!' THEN x
+        ELSE coalesce(trim(nfc_normalize(x), $spaces), '') END"""
+    blocks = [
+        f"list_transform([{', '.join(distinct[start : start + _BLOCK])}], {cleaned}) AS b{start // _BLOCK}"
+        for start in range(0, len(distinct), _BLOCK)
+    ]
+    db.execute(f"CREATE TABLE cells AS SELECT {', '.join(blocks)} FROM {rows}", {**parameters, "spaces": _SPACES})
+    places = {value: place for place, value in enumerate(distinct)}
+    return {name: places[value] for name, value in zip(wanted, values, strict=True)}
 
 
 def _literally(path: Path) -> str:
@@ -132,7 +158,7 @@ def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], line
         $file, format = '{"newline_delimited" if lines else "auto"}', ignore_errors = {lines},
         maximum_object_size = {MAX_JSON_RECORD}, hive_partitioning = false
     )"""
-    file = {"file": _literally(text)}
+    file: dict[str, Any] = {"file": _literally(text)}
     if (row := first_row(db, "json IS NULL OR NOT starts_with(json, '{')", rows, file)) is not None:
         raise ValueError(
             f"In {path}, {place(row)} is not a valid JSON object. Write one whole object a line, such as "
@@ -141,6 +167,7 @@ def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], line
     header = sorted(fetch(db, "DISTINCT unnest(json_keys(json))", rows, file))
     if not header:
         raise no_rows(path)
+    first = fetch(db, "unnest(json_keys(json))", f"(SELECT json FROM {rows} LIMIT 1)", file).tolist()
     found = [header[position] for position in find_columns(path, wanted, header)]
     numbers, alike = {key: number for number, key in enumerate(found, 1)}, {loosely(key): key for key in found}
     instead = "json_exists(json, $other) AND NOT json_exists(json, $key)"
@@ -149,9 +176,15 @@ def _load_json(db: Database, path: Path, text: Path, wanted: Sequence[str], line
             row = first_row(db, instead, rows, file | {"key": _pointer(key), "other": _pointer(other)})
             if row is not None:
                 raise ValueError(f"In {path}, {place(row)} has {other!r} where others have {key!r}. Spell them alike.")
+    picked, parameters = "json_extract_string(json, $keys)", {**file, "keys": list(map(_pointer, found))}
+    if len(found) > _BLOCK and numbers.keys() <= set(first):
+        # Each key is searched for from the record's start, which in a wide table takes quadratic time.
+        at = {key: number for number, key in reversed(list(enumerate(first, 1)))}
+        picked = f"""CASE WHEN json_keys(json) = $first
+            THEN list_select(json_extract_string(json, '$.*'), {[at[key] for key in found]}) ELSE {picked} END"""
+        parameters["first"] = first
     values = [f"picked[{numbers[key]}]" for key in found]
-    rows = f"(SELECT json_extract_string(json, $keys) AS picked FROM {rows})"
-    return Loaded(db, path, _store(db, wanted, values, rows, file | {"keys": list(map(_pointer, found))}), place)
+    return Loaded(db, path, _store(db, wanted, values, f"(SELECT {picked} AS picked FROM {rows})", parameters), place)
 
 
 def _pointer(key: str) -> str:
@@ -188,8 +221,10 @@ def _load_delimited(db: Database, text: Text, plain: Path, separators: str, want
         log.warning("Skipped %d blank line(s) of %s. Where one stands for a missing value, write NA.", blank, path.name)
 
     # Many TSV files are written without quoting. There, two stray quotes make one cell of all the rows between them.
-    if dialect.separator == "\t" and written.quoted is None:
-        swallowed = any_of(f"contains({cell}, chr(10)) AND contains({cell}, chr(9))" for cell in every)
+    if dialect.separator == "\t" and written.quoted is None and any('"' in line for line in dialect.body()):
+        swallowed = (
+            f"len(list_filter([{', '.join(every)}], lambda x: contains(x, chr(10)) AND contains(x, chr(9)))) > 0"
+        )
         if (row := first_row(db, swallowed, rows, parameters)) is not None:
             raise OptionError(
                 f"A quote in {dialect.place(row)} of {path} opens a cell that holds tabs and line breaks. "
@@ -197,8 +232,9 @@ def _load_delimited(db: Database, text: Text, plain: Path, separators: str, want
                 "quoted",
             )
     if len(set(found)) > 1 and written.header is not False:
-        cells = [f"lower({cell})" for cell in dict.fromkeys(columns.values())]
-        repeated = f"CASE WHEN {cells[0]} IN $names THEN list_sort([{', '.join(cells)}]) = $names END"
+        blocks = ", ".join(f"b{block}" for block in range(max(columns.values()) // _BLOCK + 1))
+        cells = f"list_transform(flatten([{blocks}]), lambda x: lower(x))"
+        repeated = f"CASE WHEN lower(b0[1]) IN $names THEN list_sort({cells}) = $names END"
         names = sorted(dialect.header[place].strip().lower() for place in set(found))
         if (row := first_row(db, repeated, "cells", {"names": names})) is not None:
             raise ValueError(f"The header of {path} is repeated in {dialect.place(row)}. Remove that line.")

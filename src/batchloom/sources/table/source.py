@@ -151,9 +151,9 @@ class TableSource(FittedSource):
                 self._inputs(cells, numbers),
                 self._target(cells, numbers, task) if target else None,
                 found,
-                [cells.categories(name, keep_spelling=True) for name in split_by],
+                cells.categories(split_by, keep_spelling=True),
             )
-            keys = [cells.categories(name, keep_spelling=True) for name in roles["group_by"]]
+            keys = cells.categories(roles["group_by"], keep_spelling=True)
             kept = usable_rows(path.name, rows, keys)
             if task == "tagging":
                 check_tags(rows, kept, bool(keys), cells.place)
@@ -167,7 +167,7 @@ class TableSource(FittedSource):
         with load(self.file_or_main(path), wanted, self._written) as table:
             cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas=False)
             values = {name: cells.verbatim(name) for name in names}
-            if keys := [cells.categories(name, keep_spelling=True) for name in group_by]:
+            if keys := cells.categories(group_by, keep_spelling=True):
                 values = {name: group_values(name, values[name], keys, cells.place) for name in names}
         return {name: column.tolist() for name, column in values.items()}
 
@@ -185,7 +185,7 @@ class TableSource(FittedSource):
     def _inputs(self, cells: Cells, numbers: dict[str, RawColumn]) -> dict[str, list[RawColumn]]:
         fields = {
             "numeric": [numbers[name] for name in self.roles["numeric"]],
-            "categorical": [cells.categories(name) for name in self.roles["categorical"]],
+            "categorical": cells.categories(self.roles["categorical"]),
             "target": [],
         }
         for role, read in (("text", cells.text), ("tokens", cells.tokens), ("number_lists", cells.number_lists)):
@@ -202,7 +202,7 @@ class TableSource(FittedSource):
             return numbers[name]
         if task == "tagging" and (not self.roles["group_by"] or cells.holds_lists(name)):
             return cells.tokens(name)
-        return cells.categories(name)
+        return cells.categories([name])[0]
 
 
 def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, list[str]]) -> dict[str, Any]:

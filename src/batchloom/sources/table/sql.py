@@ -1,6 +1,6 @@
 """A DuckDB connection that keeps rows in file order, and the few pieces that our queries are built from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,11 +36,6 @@ def first_row(db: Database, condition: str, rows: str, parameters: dict[str, Any
     """Return the number of the first row that meets a condition."""
     met = fetch(db, f"coalesce({condition}, false)", rows, parameters)
     return int(met.argmax()) if met.any() else None
-
-
-def any_of(conditions: Iterable[str]) -> str:
-    # A chain of ORs would pass DuckDB's limit on the depth of an expression in a wide table.
-    return f"CASE {' '.join(f'WHEN {condition} THEN true' for condition in conditions)} END"
 
 
 def literal(pattern: str) -> str:
