@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -106,3 +107,12 @@ def test_python_objects_are_never_unpickled(name):
 def test_a_file_that_holds_no_arrays_is_refused(write, text, name, cause):
     with pytest.raises(ValueError, match=cause):
         uncut(write(text, name)).splits()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "bool"])
+def test_a_narrow_target_becomes_int64_classes(dtype):
+    np.savez("my.npz", x=X, y=Y.astype(dtype))
+    frame = pd.DataFrame({"x": X[:, 0], "y": Y.astype(dtype)})
+    for source in (uncut("my.npz"), TableSource(frame, numeric="x", target="y", val_fraction=0, test_fraction=0)):
+        target = source.splits()["train"]["target"]
+        assert (target.dtype, target.tolist()) == (torch.int64, [0, 1, 0, 1])

@@ -1,7 +1,10 @@
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
-from batchloom import Ragged, ReferenceTask, Schema, Source
+from batchloom import Pad, Ragged, ReferenceTask, Schema, Source, StandardBatches, TensorLoader, take_rows
+from batchloom.sources import targets
 
 
 class Given(Source):
@@ -43,3 +46,33 @@ def test_a_missing_split_and_another_file_are_told_apart():
         source.for_file(None, "predict")
     with pytest.raises(ValueError, match="cannot read another file"):
         source.for_file("new.csv", "test")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "bool"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_narrow_targets_are_classes_and_are_widened(monkeypatch, dtype, mapped):
+    monkeypatch.setattr(targets, "_MOST_IN_MEMORY", 0 if mapped else 100)
+    classes, x = np.array([1, 0, 1], dtype), np.ones((3, 2), np.float32)
+    splits = {
+        "train": {"x": x, "target": torch.from_numpy(classes)},
+        "val": pd.DataFrame({"x": [1.0, 2, 3], "target": classes}),
+        "test": take_rows({"target": Ragged(classes, [0, 1, 1, 3])}, [2, 0]),
+        "predict": {"x": x},
+    }
+    assert Given(train=splits["train"]).schema().labels == ("0", "1")
+    wide = targets.with_wide_targets(splits)
+    batches = [
+        next(iter(TensorLoader(wide[split], StandardBatches(3), collate=Pad(-100))))["target"]
+        for split in list(wide)[:3]
+    ]
+    assert [batch.tolist() for batch in batches] == [[1, 0, 1], [1, 0, 1], [[0, 1], [1, -100]]]
+    assert {batch.dtype for batch in batches} == {torch.int64}
+    assert wide["train"]["x"] is x and wide["predict"] is splits["predict"]
+
+
+@pytest.mark.parametrize(
+    "target", [torch.zeros(3, 4, 4, dtype=torch.uint8), torch.zeros(3), ["a", "b", "c"], {"a": torch.zeros(3)}]
+)
+def test_other_targets_stay_as_they_are(target):
+    columns = {"target": target}
+    assert targets.with_wide_targets({"train": columns})["train"] is columns

@@ -15,6 +15,7 @@ from batchloom.sources.options import TASKS, choice
 log = logging.getLogger(__name__)
 
 UNSEEN, FIRST_ID = 1, 2
+NARROW_DTYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16)
 
 
@@ -100,7 +101,7 @@ def describe_target(splits: Mapping[str, Any], task: str | None) -> tuple[str, i
     labelled = {split: columns for split, columns in splits.items() if split != "predict"}
     column = _same_in_all("target", labelled)
     fits = None
-    if column.dtype in (*_ID_DTYPES, torch.int8, torch.uint8) and column.kind != "text":
+    if column.dtype in (torch.int64, *NARROW_DTYPES) and column.kind != "text":
         fits = "tagging" if column.ragged else "classification"
     elif column.dtype.is_floating_point and not column.ragged:
         fits = "regression"
@@ -196,7 +197,7 @@ def _id_counts(name: str, splits: Mapping[str, Any]) -> list[int]:
     """Return, for each feature, one more than its largest id in any split."""
     largest = []
     for values in _blocks(name, splits):
-        if (lowest := int(values.min())) < 0:
+        if (lowest := int(np.asarray(values).min())) < 0:
             raise ValueError(
                 f"The column {name!r} holds {lowest}. Count ids and classes from 0; save numbers as floats."
             )

@@ -1,0 +1,54 @@
+"""Whole-number targets as int64, which is what torch's losses take for class numbers."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+
+from batchloom._spans import offsets_of
+from batchloom.columns.column import Column, as_column
+from batchloom.columns.gather import row_blocks
+from batchloom.columns.ragged import Ragged
+from batchloom.columns.rows import usable
+from batchloom.sources.schema import NARROW_DTYPES
+
+_MOST_IN_MEMORY = 1 << 25  # values; the tags of a store may be more than memory holds
+
+
+def with_wide_targets(splits: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the splits with a copy of each "target" of narrow integers or booleans, as int64.
+
+    A target with several axes a row is more likely an image than classes, and stays as it is.
+
+    >>> with_wide_targets({"train": {"target": np.array([True, False])}})["train"]["target"]
+    array([1, 0])
+    """
+    wide = dict(splits)
+    for split, data in splits.items():
+        with suppress(ValueError, TypeError):  # The loader names what is wrong with the data.
+            if isinstance(columns := usable(data), Mapping) and "target" in columns:
+                target = as_column(columns["target"])
+                if (
+                    target.kind != "text"
+                    and target.dtype in NARROW_DTYPES
+                    and len(target.features) + target.ragged <= 1
+                ):
+                    wide[split] = {**columns, "target": _widened(target)}
+    return wide
+
+
+def _widened(target: Column) -> np.ndarray | Ragged:
+    offsets = offsets_of(target.row_lengths()) if target.ragged else None
+    shape = (len(target) if offsets is None else int(offsets[-1]), *target.features)
+    if np.prod(shape) <= _MOST_IN_MEMORY:
+        values = np.empty(shape, np.int64)
+    else:
+        with TemporaryFile() as file:
+            values = np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
+    start = 0
+    for block, _ in row_blocks(target):
+        values[start : start + len(block)] = block if isinstance(block, np.ndarray) else block.cpu().numpy()
+        start += len(block)
+    return values if offsets is None else Ragged(values, offsets)
