@@ -30,6 +30,7 @@ def test_numbers_are_standardised_and_gaps_are_flagged(uncut, plain):
         (["1.234,5", "2 000", "1,5"], {"decimal_comma": True}, [1234.5, 2000, 1.5]),
         (["1,234.5", "1,250", "1.5"], {"decimal_comma": False}, [1234.5, 1250, 1.5]),
         (["1", "-999.0", "?", "4", "NaN"], {"missing": [-999, "?"]}, [1, None, None, 4, None]),
+        (["1", "-inf", "4", "-3.4e38"], {"missing": ["-inf", "-3.4e38"]}, [1, None, 4, None]),
         (["1700000000001", "1700000000002", "1700000000006"], {}, [1, 2, 6]),
     ],
 )

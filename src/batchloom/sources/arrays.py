@@ -13,10 +13,11 @@ import torch
 
 from batchloom._checks import OptionError
 from batchloom.sources.files import AnyPath
-from batchloom.sources.fitted import FittedSource, infer_task
+from batchloom.sources.fitted import FittedSource, infer_task, own_files
 from batchloom.sources.options import Names, names, one_name, optional_task, target_as_input
 from batchloom.sources.raw import MAX_NUMBER, RawColumn, RawRows, kept_rows
 from batchloom.sources.spelling import find_columns, united
+from batchloom.sources.splitting import Splitter
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class ArraySource(FittedSource):
         categorical: Arrays with one category a row.
         task: "classification" or "regression". By default it is inferred from the target.
         val_path, test_path, split, split_by, val_fraction, test_fraction, split_seed: As in `TableSource`.
+        folds, fold, date_format: As in `TableSource`.
     """
 
     def __init__(
@@ -54,19 +56,29 @@ class ArraySource(FittedSource):
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         split_seed: int = 0,
+        folds: int | None = None,
+        fold: int = 0,
+        date_format: str | None = None,
     ) -> None:
+        others = own_files(val_path, test_path)
         super().__init__(
-            {"train": path, "val": val_path, "test": test_path},
+            {"train": path, **others},
             {
                 "numeric": names("numeric", numeric),
                 "categorical": names("categorical", categorical),
                 "target": one_name("target", target),
             },
             optional_task(task, ("classification", "regression")),
-            split=split,
-            split_by=split_by,
-            fractions={"val": val_fraction, "test": test_fraction},
-            split_seed=split_seed,
+            Splitter(
+                split,
+                split_by,
+                {"val": val_fraction, "test": test_fraction},
+                split_seed,
+                given=others,
+                folds=folds,
+                fold=fold,
+                date_format=date_format,
+            ),
         )
 
     def read(self, path: Path, split: str, settled: Mapping[str, Any] | None) -> RawRows:
@@ -76,7 +88,9 @@ class ArraySource(FittedSource):
             "numeric": [file.numbers(name) for name in settled["numeric"]],
             "categorical": [file.words(name) for name in settled["categorical"]],
         }
-        split_by = [file.words(name) for name in self.splitter.by if split == "train"]
+        split_by = [
+            self.splitter.spelled(file.spellings(name), path.name) for name in self.splitter.by if split == "train"
+        ]
         target = None
         if split != "predict":
             name = settled["target"]
@@ -198,11 +212,14 @@ class _File:
         return RawColumn(name, array.astype(np.float64) if single else array)
 
     def words(self, name: str) -> RawColumn:
+        return united(self.spellings(name), self.path.name)
+
+    def spellings(self, name: str) -> RawColumn:
         distinct, values = np.unique(self.array(name, single=True), return_inverse=True)
         words = np.char.decode(distinct, "utf-8") if distinct.dtype.kind == "S" else distinct.astype(str)
         if distinct.dtype.kind == "f":
             words[np.isnan(distinct)] = ""
-        return united(RawColumn(name, values, words.tolist()), self.path.name)
+        return RawColumn(name, values, words.tolist())
 
 
 def _open_arrays(path: Path) -> dict[str, np.ndarray] | np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchloom.sources import preprocessing
 from batchloom.sources.files import FileSource, Frame, Whole, existing_file, hash_files
-from batchloom.sources.options import STATE_VERSION, Names, check_state
+from batchloom.sources.options import STATE_VERSION, check_state
 from batchloom.sources.raw import RawRows
 from batchloom.sources.schema import Schema
 from batchloom.sources.splitting import Splitter
@@ -24,25 +24,13 @@ FEW_CLASSES = 20
 
 class FittedSource(FileSource):
     def __init__(
-        self,
-        paths: Mapping[str, Any],
-        roles: dict[str, Any],
-        task: str | None,
-        *,
-        split: str,
-        split_by: Names,
-        fractions: Mapping[str, float],
-        split_seed: int,
-        min_count: int = 1,
+        self, paths: Mapping[str, Any], roles: dict[str, Any], task: str | None, splitter: Splitter, min_count: int = 1
     ) -> None:
-        self._paths = {"train": self.locate("path", paths["train"])}
-        self._paths |= {name: self.locate(f"{name}_path", paths[name]) for name in fractions if paths[name] is not None}
-        for name, share in fractions.items():
-            if name in self._paths and share not in (0, 0.1):  # the default cannot be told from a choice
-                raise ValueError(f"{name}_fraction has no effect beside {name}_path. Leave one of them out.")
-        cut = {name: share for name, share in fractions.items() if name not in self._paths}
-        self.splitter = Splitter(split, split_by, cut, split_seed)
-        self.roles, self.task, self._min_count = roles, task, min_count
+        """`paths` has "train", and any other split that has a file of its own."""
+        self._paths = {
+            split: self.locate("path" if split == "train" else f"{split}_path", path) for split, path in paths.items()
+        }
+        self.splitter, self.roles, self.task, self._min_count = splitter, roles, task, min_count
         self._state: dict[str, Any] | None = None
         self._splits: dict[str, Any] | None = None
 
@@ -101,6 +89,10 @@ class FittedSource(FileSource):
     def hash_whole(self, path: Path | None, split: str) -> str:
         file = self.file_or_main(path)
         return hash_files({split: file}) if isinstance(file, Path) else self.data_hash()
+
+
+def own_files(val_path: Any, test_path: Any) -> dict[str, Any]:
+    return {split: path for split, path in (("val", val_path), ("test", test_path)) if path is not None}
 
 
 def _existing(path: Path | Frame) -> Path | Frame:

@@ -1,12 +1,13 @@
 """Checks of the options and stored state that several sources share."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 from batchloom._options import differences
 
-Names = str | int | Sequence[str | int] | None
+Names = str | int | Iterable[str | int] | None
 
 STATE_VERSION = 1
 TASKS = ("classification", "regression", "tagging")
@@ -16,12 +17,17 @@ def names(option: str, value: Any) -> list[str]:
     """Return one name or several as a list. A command line gives the name 2020 as an int."""
     if value is None:
         return []
-    given = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    if isinstance(value, set | frozenset):
+        raise TypeError(f"{option} is a set, whose order changes from one process to the next. Give sorted(names).")
+    given = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
     if not all(isinstance(name, str | Integral) and not isinstance(name, bool) for name in given):
-        raise TypeError(f"{option} must be a name or a list of names, but got {value!r}. Put each name in quotes.")
+        arrow = type(given[0]).__module__.startswith("pyarrow")
+        fix = "Give the table's column_names." if arrow else "Put each name in quotes."
+        raise TypeError(f"{option} must be a name or a list of names, but got {value!r:.200}. {fix}")
     found = [str(name) for name in given]
     if len(set(found)) < len(found):
-        raise ValueError(f"{option}={found} holds a name twice. Give each name once.")
+        twice = Counter(found).most_common(1)[0][0]
+        raise ValueError(f"{option} holds a name twice: {twice!r}. Give each name once.")
     return found
 
 

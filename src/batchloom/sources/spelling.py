@@ -21,7 +21,7 @@ _DATE_SPELLINGS = re.compile(
     r"|(\d\d?/\d\d?/\d{4})|(\d\d?/\d\d?/\d\d)|(\d\d?\.\d\d?\.\d{4})|(\d\d?-\d\d?-\d{4})"
     r"|(\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4})|([A-Za-z]{3,9} \d\d?, \d{4})"
 )
-MAX_LISTED = 100
+_MOST_LISTED = 100
 
 
 def canonical(word: str) -> str:
@@ -70,6 +70,11 @@ def _lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
+def listed(names: Iterable[str]) -> str:
+    real = [name for name in names if name]
+    return f"{real[:_MOST_LISTED]}" + (f" and {len(real) - _MOST_LISTED} more" if len(real) > _MOST_LISTED else "")
+
+
 def find_columns(path: object, wanted: Sequence[str], header: Sequence[str]) -> list[int]:
     """Return the position of each wanted column. An exact match beats one in another letter case or spacing."""
     exact, loose = [name.strip() for name in header], [loosely(name) for name in header]
@@ -83,9 +88,7 @@ def find_columns(path: object, wanted: Sequence[str], header: Sequence[str]) -> 
         if not matches:
             close = difflib.get_close_matches(loosely(name), loose, n=1)
             fix = f"Did you mean {exact[loose.index(close[0])]!r}?" if close else "Name one of these."
-            real = [other for other in exact if other]
-            more = f" and {len(real) - MAX_LISTED} more" if len(real) > MAX_LISTED else ""
-            raise ValueError(f"{path} has no column {name!r}. Its columns are {real[:MAX_LISTED]}{more}. {fix}")
+            raise ValueError(f"{path} has no column {name!r}. Its columns are {listed(exact)}. {fix}")
         if len(matches) > 1:
             places = " and ".join(str(place + 1) for place in matches)
             raise ValueError(f"Columns {places} of {path} are each named {name!r}. Rename all but one of them.")

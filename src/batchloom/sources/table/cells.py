@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Cells:
         # A code such as -999 is written -999.0 in a column of floats.
         codes = [float(word) for word in missing if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
         self._db.execute("SET VARIABLE missing_codes = $codes::DOUBLE[]", {"codes": codes})
-        self._has_codes = bool(codes)
+        self._numbers_mark_gaps = any(re.search(r"(?i)\d|inf", word) for word in missing)
         self._decimal_comma, self._trained_on_commas = decimal_comma, trained_on_commas
         self.found_decimal_commas = False
         self._parsed: dict[str, np.ndarray] = {}
@@ -83,6 +84,9 @@ class Cells:
 
     def tokens(self, name: str) -> RawColumn:
         cell = self._table.cell(name)
+        if self._table.sentences is not None:
+            (column,) = self.words([name])
+            return replace(column, offsets=np.arange(len(column) + 1))
         if self.holds_lists(name):
             return self._word_lists(name, self._items(name, bare=_ITEM))
         joined = matches(cell, r"[^\s,;|]+([,;|] ?[^\s,;|]+)+")
@@ -198,14 +202,14 @@ class Cells:
         # DuckDB would read 2020_01 as 202001.
         number = f"CASE WHEN NOT contains({cell}, '_') THEN try_cast({plain or cell} AS DOUBLE) END"
         # These spellings are rare, so they are tried only where that has failed.
-        other = f"""CASE WHEN lower({cell}) IN {_NO_NUMBER} THEN 'nan'::DOUBLE
+        other = f"""CASE WHEN {cell} IN {_MISSING} OR lower({cell}) IN {_NO_NUMBER} THEN 'nan'::DOUBLE
             WHEN lower({cell}) = 'true' THEN 1 WHEN lower({cell}) = 'false' THEN 0
             WHEN NOT contains({cell}, '_') THEN try_cast(replace({plain or cell}, '\u2212', '-') AS DOUBLE) END"""
         value = f"coalesce({number}, {other}, 'inf'::DOUBLE)"
-        missing = f"{cell} IN {_MISSING}"
-        if self._has_codes:
-            missing += f" OR lower({cell}) NOT IN ('true', 'false') AND {value} IN getvariable('missing_codes')"
-        return f"CASE WHEN {missing} THEN 'nan'::DOUBLE ELSE {value} END"
+        if not self._numbers_mark_gaps:
+            return value
+        code = f"lower({cell}) NOT IN ('true', 'false') AND {value} IN getvariable('missing_codes')"
+        return f"CASE WHEN {cell} IN {_MISSING} OR {code} THEN 'nan'::DOUBLE ELSE {value} END"
 
     def _shows_decimal_commas(self, names: Sequence[str]) -> bool:
         """Say yes only if no number has a point, and some comma cannot be one between thousands."""

@@ -15,11 +15,12 @@ from itertools import islice
 
 from batchloom._checks import OptionError
 from batchloom.sources.spelling import find_columns, loosely
-from batchloom.sources.table.written import Text, Written, no_rows
+from batchloom.sources.table.written import Recut, Text, Written, no_rows
 
 log = logging.getLogger(__name__)
 
 HEADER_SEARCH_ROWS = 100
+_MARK = re.compile(r"[^\w\s\"'.,+\-/()\[\]{}]+")
 _NUMBER = re.compile(r"-?[0-9]{1,9}")
 
 
@@ -76,13 +77,16 @@ class Dialect:
     def fault(self) -> str | None:
         """Describe the first row that does not fit the header."""
         width, last = len(self.header), self.skip
+        separator = (self.text.delimiter or " ") if isinstance(self.text, Recut) else self.separator
         try:
             for first, last, cells in self.records(strict=True):  # noqa: B007
                 if len(cells) != width and any(map(str.strip, cells)):
+                    advice = f", and put quotes around any value that holds {separator!r}"
+                    advice += ", such as a number with a decimal comma" if separator == "," else ""
+                    advice = "" if isinstance(self.text, Recut) and not self.text.quoted else advice
                     return (
                         f"Line {first} has {len(cells)} cell(s), but the table from line {self.skip or 1} on has "
-                        f"{width}: {self.separator.join(cells)[:200]!r}. Complete or remove the line, and put quotes "
-                        f"around any value that holds {self.separator!r}, such as a number with a decimal comma."
+                        f"{width}: {separator.join(cells)[:200]!r}. Complete or remove the line{advice}."
                     )
         except csv.Error as error:
             if "field limit" in str(error):
@@ -128,7 +132,10 @@ def _find_separator(text: Text, separators: str, quoted: bool) -> Dialect:
     if most and len(best) > 1:
         # Commas stand inside cells far more often than the others do, above all as decimal commas.
         best.sort(key=lambda separator: separator == ",")
-        log.warning("Both %r and %r cut all rows of %s alike. It is read with %r.", *best[:2], text.path.name, best[0])
+        log.warning(
+            "Both %r and %r cut all rows of %s alike. It is read with %r. Set delimiter to choose yourself.",
+            *(*best[:2], text.path.name, best[0]),
+        )
     dialect = Dialect(text, best[0], quoted)
     if not dialect.top():
         raise no_rows(text.path)
@@ -154,11 +161,14 @@ class Wanted:
     names: Sequence[str]
     may_lack: str | None = None  # the target, in a file to predict
     trained_width: int | None = None
+    rest: bool = False  # whether to load all other columns that have a name
+    ignored: Sequence[str] = ()  # those of `names` that must exist, but are not loaded
+    one_row: bool = False  # enough to learn the columns' names
 
 
 def find_places(text: Text, separators: str, written: Written, wanted: Wanted) -> tuple[Dialect, list[int]]:
     """Return the file's dialect, and the position of each wanted column."""
-    quoted = written.quoted is not False
+    quoted = written.quoted is not False or isinstance(text, Recut)
     if written.header is True:
         dialect = _find_header(text, wanted.names, separators, quoted)
         if wanted.may_lack is None or _NUMBER.fullmatch(wanted.may_lack):
@@ -181,36 +191,50 @@ def _find(dialect: Dialect, names: Sequence[str], numbered: bool) -> list[int]:
     try:
         return find_columns(dialect.text.path, names, dialect.header)
     except ValueError as error:
-        _refuse_aligned(dialect)
-        if dialect.skip and any(loosely(name) in map(loosely, dialect.header) for name in names):
+        if dialect.skip and not set(map(loosely, names)).isdisjoint(map(loosely, dialect.header)):
             raise  # It is a header, and a name is mistyped.
+        refuse_other_separator(dialect)
         if numbered:
             raise ValueError(f"{error} With header=false, columns go by their number, from 0.") from None
         raise OptionError(f"{error} If the file has no header, set header=false or list its names.", "header") from None
 
 
-def _refuse_aligned(dialect: Dialect) -> None:
-    rows = [cells for _, _, cells in Dialect(replace(dialect.text, aligned=True), "\t", dialect.quoted).top()]
-    width = _usual_width(rows)
-    alike = sum(len(cells) == width for cells in rows)
-    if width > _usual_width([cells for _, _, cells in dialect.top()]) and alike >= 0.9 * len(rows):
+def refuse_other_separator(dialect: Dialect, spaces: bool = True) -> None:
+    """Name the cause if nearly all rows fall into more columns, alike, at spaces or at a mark that we never guess."""
+    text, width = dialect.text, _usual_width([cells for _, _, cells in dialect.top()])
+    if isinstance(text, Recut):
+        return
+
+    def fits(other: Text) -> bool:
+        rows = [cells for _, _, cells in Dialect(other, "\t", dialect.quoted).top()]
+        own = _usual_width(rows)
+        return own > width and sum(len(cells) == own for cells in rows) >= 0.9 * len(rows)
+
+    lines = [line for line in islice(text.lines(), HEADER_SEARCH_ROWS) if line != "\n"]
+    seen = Counter(mark for line in lines for mark in set(_MARK.findall(line)))
+    for mark, _ in seen.most_common(3):
+        # Cells hold single marks too, so one of those counts only where no separator was found.
+        if (width == 1 or len(mark) > 1) and fits(Recut(text.path, text.encoding, None, delimiter=mark, quoted=True)):
+            raise OptionError(
+                f"The columns of {text.path} seem to be separated by {mark!r}. Set delimiter to that.", "delimiter"
+            ) from None
+    if spaces and fits(replace(text, aligned=True)):
         raise OptionError(
-            f"The columns of {dialect.text.path} seem to be aligned with spaces. Set format=spaces to read them.",
-            "format",
+            f"The columns of {text.path} seem to be aligned with spaces. Set format=spaces to read them.", "format"
         ) from None
 
 
 def _refuse_data_as_header(dialect: Dialect, names: Sequence[str]) -> None:
     """Roles that could all be positions match a row of data by chance. Only a header that counts the columns passes."""
     path, width = dialect.text.path, len(dialect.header)
-    if not all(_NUMBER.fullmatch(name) and abs(int(name)) <= width for name in names):
+    if not names or not all(_NUMBER.fullmatch(name) and abs(int(name)) <= width for name in names):
         return
     numbers = [int(cell) for cell in map(str.strip, dialect.header) if _NUMBER.fullmatch(cell)]
     counts = bool(numbers) and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
     above = [cells for _, last, cells in replace(dialect, skip=0).top() if last < dialect.skip]
     below_data = any(sum(map(bool, cells)) == width for cells in above)
     if below_data or not counts or not set(map(int, names)) <= set(numbers):
-        _refuse_aligned(dialect)
+        refuse_other_separator(dialect)
         raise OptionError(
             f"The roles are numbers, but {path} has no header that numbers its columns. If it has no header at all, "
             "set header=false: columns then go by their number, from 0. Otherwise give the roles by name.",
@@ -242,7 +266,7 @@ def _with_names(dialect: Dialect, every: list[str], may_lack: str | None) -> Dia
     for names in (every, without_target):
         if len(header := _as_wide_as(names, rows)) == width:
             return replace(dialect, header=tuple(header))
-    _refuse_aligned(dialect)
+    refuse_other_separator(dialect)
     raise ValueError(
         f"{dialect.text.path} has {width} column(s), but header or the training file has {len(every)}. Without a "
         "header, a file needs the same columns in the same order; for prediction the target may be left out."

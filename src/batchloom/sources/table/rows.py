@@ -12,6 +12,23 @@ from batchloom.sources.raw import RawColumn, RawRows, group_numbers, kept_rows
 log = logging.getLogger(__name__)
 
 
+def arranged(rows: RawRows, keys: list[RawColumn], file: str, place: Callable[[int], str]) -> RawRows:
+    """Return the usable rows or, if there are `keys`, one sequence for each of their groups."""
+    kept, task = _usable_rows(file, rows, keys), rows.settled["task"]
+    if task == "tagging":
+        _check_tags(rows, kept, bool(keys), place)
+    elif task == "regression" and rows.target is not None:
+        _warn_of_totals(rows.target, kept, place)
+    rows = _grouped(rows, keys, kept, place) if keys else rows.take(kept)
+    if task == "tagging" and rows.target is not None and 1 < len(rows) == len(rows.target.values):
+        log.warning(
+            "Each of the %d sequences of %s has one token. If the file has a token a row, put a blank line after each "
+            "sentence and nowhere else, or name the column that tells the sentences apart in group_by.",
+            *(len(rows), file),
+        )
+    return rows
+
+
 def group_values(name: str, values: np.ndarray, keys: list[RawColumn], place: Callable[[int], str]) -> np.ndarray:
     """Return the one value that each group to predict has in a column."""
     groups, firsts, named = _groups(keys)
@@ -30,7 +47,7 @@ def _groups(keys: list[RawColumn]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return groups, firsts, ~np.any([key.missing()[firsts] for key in keys], axis=0)
 
 
-def grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Callable[[int], str]) -> RawRows:
+def _grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Callable[[int], str]) -> RawRows:
     """Return one row per group, in order of first appearance, made of its `kept` rows in file order.
 
     Rows with a target lose the groups of which nothing is kept. Rows for prediction keep them, as empty sequences.
@@ -69,7 +86,7 @@ def grouped(rows: RawRows, keys: list[RawColumn], kept: np.ndarray, place: Calla
     return RawRows(inputs, target, rows.settled, split_by)
 
 
-def usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
+def _usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarray:
     empty = np.all([column.missing() for columns in rows.inputs.values() for column in columns], axis=0)
     lacking = {}
     if rows.target is not None:
@@ -84,7 +101,7 @@ def usable_rows(file: str, rows: RawRows, keys: Sequence[RawColumn]) -> np.ndarr
     return kept_rows(file, len(rows), lacking)
 
 
-def check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
+def _check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable[[int], str]) -> None:
     """Refuse rows whose sequences and tags do not line up, item by item."""
     columns = [columns[0] for columns in rows.inputs.values() if in_groups or columns[0].offsets is not None]
     if not columns:
@@ -105,7 +122,7 @@ def check_tags(rows: RawRows, kept: np.ndarray, in_groups: bool, place: Callable
             )
 
 
-def warn_of_totals(target: RawColumn, kept: np.ndarray, place: Callable[[int], str]) -> None:
+def _warn_of_totals(target: RawColumn, kept: np.ndarray, place: Callable[[int], str]) -> None:
     """A spreadsheet's row of totals, below or above the data, passes for a row with a huge target."""
     values = target.values[kept]
     for end in (-1, 0):

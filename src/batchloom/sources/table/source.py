@@ -1,39 +1,41 @@
 """A table file or a data frame as a source."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from batchloom._checks import OptionError, flag, integer
+import numpy as np
+
+from batchloom._checks import flag, integer
 from batchloom.sources.files import AnyPath, Frame
-from batchloom.sources.fitted import FittedSource, infer_task
-from batchloom.sources.options import Names, choice, names, one_name, optional_task, target_as_input
+from batchloom.sources.fitted import FittedSource, infer_task, own_files
+from batchloom.sources.options import Names, choice, names, optional_task, target_as_input
 from batchloom.sources.raw import RawColumn, RawRows
+from batchloom.sources.spelling import listed
+from batchloom.sources.splitting import Splitter
 from batchloom.sources.table.cells import Cells
+from batchloom.sources.table.conll import Tagging
 from batchloom.sources.table.delimited import Wanted
-from batchloom.sources.table.formats import load
-from batchloom.sources.table.rows import check_tags, group_values, grouped, usable_rows, warn_of_totals
+from batchloom.sources.table.formats import Loaded, load
+from batchloom.sources.table.roles import INPUT_ROLES, PORTAL_ROLES, checked_roles, choose_rest, report_rest
+from batchloom.sources.table.rows import arranged, group_values
 from batchloom.sources.table.written import Written
 
 log = logging.getLogger(__name__)
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 
-_INPUT_ROLES = ("numeric", "categorical", "text", "tokens", "number_lists")
 _PORTAL_FILE = Path(__file__).parents[1] / "portal" / "portal.csv.gz"
-_PORTAL_ROLES = {
-    "tabular": {
-        "numeric": ["month", "year", "hindfoot_length", "weight"],
-        "categorical": ["sex", "plot_id", "plot_type"],
-        "target": ["species_id"],
-    },
-    "sequence": {"categorical": ["species_id"], "group_by": ["plot_id", "year", "month"], "target": ["plot_type"]},
-}
+
+# Not `_Table`: where an annotation names a class, LightningCLI takes a path for that of a config file, and loads it.
+PathOrTable = AnyPath | Any
 
 
 @runtime_checkable
-class Table(Protocol):
+class _Table(Protocol):
     """A pandas or polars DataFrame, or an Arrow table."""
 
     @property
@@ -50,8 +52,8 @@ class TableSource(FittedSource):
     Each role takes one name or a list. docs/own-data.md has the details.
 
     Args:
-        path: A CSV, TSV, JSON or Parquet file, gzipped or not, or a pandas, polars or Arrow table. By default, the
-            bundled Portal survey.
+        path: A CSV, TSV, CoNLL, JSON or Parquet file, gzipped or not, or a pandas, polars or Arrow table. By default,
+            the bundled Portal survey.
         numeric: Columns of numbers, which are standardised.
         categorical: Columns whose values become ids.
         text: Columns of running text, which is lowered and split into words.
@@ -59,12 +61,17 @@ class TableSource(FittedSource):
         number_lists: Columns of lists of numbers.
         group_by: Rows that agree in these columns become one sequence.
         target: The column to predict.
+        rest: Whether to take every column without a role too: as numeric if it holds only numbers, else as categorical.
+        ignore: Columns that `rest` leaves out.
         task: "classification", "regression" or "tagging". By default it is inferred from the target.
         val_path, test_path: A file or table for that split, which is then not cut from `path`.
-        split: How rows are cut off: "random", "stratified", "group", or "time" for the latest.
+        split: How rows are cut off: "random", "stratified", "group", "time" for the latest, or "column" for
+            the split that each row names.
         split_by: The columns that the split follows.
         val_fraction, test_fraction: The share of rows to cut off; 0 for none.
         split_seed: The only seed that changes the split.
+        folds, fold: Deals the rows outside the test split into so many folds, and validates on this one, from 0.
+        date_format: How `split="time"` reads its dates, as for `strptime`. Needed where their order is unclear.
         portal: "tabular" or "sequence": which of Portal's tasks fills the unset roles, while `path` is unset.
         min_count: Words that are rarer in the training rows count as unseen.
         missing: The spellings of a missing value. By default NA, NaN, null and the like.
@@ -74,15 +81,18 @@ class TableSource(FittedSource):
         header: For delimited text without a header: False numbers its columns from 0, and a list names them.
         format: "csv", "tsv", "spaces" (columns aligned with spaces), "jsonl", "json" or "parquet". By default the
             file's ending decides, and an unknown one means delimited text.
+        delimiter: What separates the cells, of any length. By default a comma, semicolon, tab or bar is found.
 
     >>> source = TableSource(portal="sequence")
     >>> {split: len(columns["target"]) for split, columns in source.splits().items()}
     {'train': 4796, 'val': 600, 'test': 600}
     """
 
+    fixed_rest: dict[str, list[str]] | None = None  # what `rest` chose in a run that is repeated
+
     def __init__(
         self,
-        path: AnyPath | Table | None = None,
+        path: PathOrTable | None = None,
         *,
         numeric: Names = None,
         categorical: Names = None,
@@ -91,110 +101,163 @@ class TableSource(FittedSource):
         number_lists: Names = None,
         group_by: Names = None,
         target: Names = None,
+        rest: bool = False,
+        ignore: Names = (),
         task: str | None = None,
-        val_path: AnyPath | Table | None = None,
-        test_path: AnyPath | Table | None = None,
+        val_path: PathOrTable | None = None,
+        test_path: PathOrTable | None = None,
         split: str = "random",
         split_by: Names = None,
         val_fraction: float = 0.1,
         test_fraction: float = 0.1,
         split_seed: int = 0,
+        folds: int | None = None,
+        fold: int = 0,
+        date_format: str | None = None,
         portal: str = "tabular",
         min_count: int = 2,
         missing: Names = None,
         decimal_comma: bool | None = None,
         quoted: bool | None = None,
         encoding: str = "utf-8",
-        header: bool | Sequence[str] = True,
+        header: bool | Iterable[str] = True,
         format: str | None = None,
+        delimiter: str | None = None,
     ) -> None:
-        defaults = _PORTAL_ROLES[choice("portal", portal, list(_PORTAL_ROLES))]
-        given = dict(zip(_INPUT_ROLES, (numeric, categorical, text, tokens, number_lists), strict=True))
-        super().__init__(
-            {"train": _PORTAL_FILE if path is None else path, "val": val_path, "test": test_path},
-            _roles({**given, "group_by": group_by}, target, defaults if path is None else {}),
-            optional_task(task),
-            split=split,
-            split_by=split_by,
-            fractions={"val": val_fraction, "test": test_fraction},
-            split_seed=split_seed,
-            min_count=integer("min_count", min_count),
-        )
         self._missing = list(MISSING) if missing is None else names("missing", missing)
         self._decimal_comma = None if decimal_comma is None else flag("decimal_comma", decimal_comma)
-        self._written = Written(format, header, encoding, quoted)
+        self._written = Written(format, header, encoding, quoted, delimiter)
+        defaults = PORTAL_ROLES[choice("portal", portal, list(PORTAL_ROLES))]
+        if path is not None:
+            defaults = {}
+        main, others = _PORTAL_FILE if path is None else path, own_files(val_path, test_path)
+        given = dict(zip(INPUT_ROLES, (numeric, categorical, text, tokens, number_lists), strict=True))
+        given["group_by"] = group_by
+        super().__init__(
+            {"train": main, **others},
+            checked_roles(
+                given, target, flag("rest", rest), ignore, defaults, lambda: self._list_columns(main, target)
+            ),
+            optional_task(task),
+            Splitter(
+                split,
+                split_by,
+                {"val": val_fraction, "test": test_fraction},
+                split_seed,
+                given=others,
+                folds=folds,
+                fold=fold,
+                date_format=date_format,
+            ),
+            integer("min_count", min_count),
+        )
+
+    def _list_columns(self, path: Any, target: Names) -> str:
+        """Return a sentence for a message about the roles. A file that cannot be read has its turn later."""
+        with suppress(ValueError, TypeError, OSError):
+            known = names("target", target)
+            with load(self.locate("path", path), Wanted(known, rest=True, one_row=True), self._written) as table:
+                return f"Its {'other ' if known else ''}columns are {listed(list(table.columns)[len(known) :])}. "
+        return ""
 
     def locate(self, option: str, value: Any) -> Path | Frame:
-        if isinstance(value, Table):
+        if isinstance(value, _Table):
             return Frame(value, f"the {type(value).__name__} given as {option}")
         return super().locate(option, value)
 
     def read(self, path: Path | Frame, split: str, settled: Mapping[str, Any] | None) -> RawRows:
-        roles = self.roles
-        target = [] if split == "predict" else [roles["target"]]
+        target = [] if split == "predict" else [self.roles["target"]]
         split_by = self.splitter.by if split == "train" else []
-        inputs = [name for role in _INPUT_ROLES for name in roles[role]]
-        wanted = list(dict.fromkeys([*inputs, *roles["group_by"], *split_by, *target]))
-        with load(path, self._wanted(wanted, split, settled), self._written) as table:
-            if settled is None and self._written.header is not True and table.separator is None:
-                raise ValueError(f"header is for delimited text, but {path} names its own columns. Leave header out.")
-            if target and (same := table.same_column(target[0], inputs)):
+        rest = settled.get("rest") if settled else self.fixed_rest
+        named = list(dict.fromkeys([*_inputs(self._with(rest)), *self.roles["group_by"], *split_by, *target]))
+        wanted = self._wanted(named, split, settled)
+        if self.roles.get("rest") and rest is None:
+            ignored = [name for name in self.roles["ignore"] if name not in named]
+            wanted = replace(wanted, names=named + ignored, rest=True, ignored=ignored)
+        with load(path, wanted, self._written, self._tagging(split, settled)) as table:
+            cells = Cells(table, self._missing, self._decimal_comma, bool(settled and settled["decimal_commas"]))
+            if settled is None:
+                self._check_written(table)
+            if wanted.rest:
+                rest = choose_rest(cells, list(table.columns)[len(named) :])
+            roles = self._with(rest)
+            if not _inputs(roles):
+                raise ValueError(f"rest finds no column without a role in {path}. Add one, or take one out of ignore.")
+            if target and (same := table.same_column(target[0], _inputs(roles))):
                 raise target_as_input(same)
-            trained_on_commas = settled is not None and settled["decimal_commas"]
-            cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas)
-            task = settled["task"] if settled else self.task or self._infer_task(cells)
+            task = settled["task"] if settled else self.task or self._infer_task(table, cells)
             numbers = cells.numbers(roles["numeric"] + (target if task == "regression" else []))
-            found = {"task": task, "decimal_commas": cells.found_decimal_commas}
+            found = {"task": task, "decimal_commas": cells.found_decimal_commas} | ({"rest": rest} if rest else {})
             if self._written.header is False:
                 found["columns"] = table.width
+            if table.sentences is not None:
+                found["sentences"] = True
             rows = RawRows(
-                self._inputs(cells, numbers),
+                _fields(cells, numbers, roles),
                 self._target(cells, numbers, task) if target else None,
                 found,
-                cells.categories(split_by, keep_spelling=True),
+                [self.splitter.spelled(column, path.name) for column in cells.words(split_by)],
             )
-            keys = cells.categories(roles["group_by"], keep_spelling=True)
-            kept = usable_rows(path.name, rows, keys)
-            if task == "tagging":
-                check_tags(rows, kept, bool(keys), cells.place)
-            elif task == "regression" and rows.target is not None:
-                warn_of_totals(rows.target, kept, cells.place)
-            return grouped(rows, keys, kept, cells.place) if keys else rows.take(kept)
+            if rest and settled is None:
+                report_rest(rest, rows.inputs.get("categorical", []))
+            return arranged(rows, self._keys(table, cells), path.name, cells.place)
 
     def read_values(self, path: Path | Frame | None, names: Sequence[str]) -> dict[str, list[Any]]:
-        group_by = self.roles["group_by"]
-        wanted = self._wanted(list(dict.fromkeys([*names, *group_by])), "predict", self.settled())
-        with load(self.file_or_main(path), wanted, self._written) as table:
+        settled = self.settled()
+        tagging = self._tagging("predict", settled)
+        needed = [*names, *self.roles["group_by"], *([tagging.token] if tagging else [])]
+        wanted = self._wanted(list(dict.fromkeys(needed)), "predict", settled)
+        with load(self.file_or_main(path), wanted, self._written, tagging) as table:
             cells = Cells(table, self._missing, self._decimal_comma, trained_on_commas=False)
             values = {name: cells.verbatim(name) for name in names}
-            if keys := cells.categories(group_by, keep_spelling=True):
+            if table.sentences is not None:
+                starts = np.flatnonzero(np.diff(table.sentences)) + 1
+                return {name: [own.tolist() for own in np.split(values[name], starts)] for name in names}
+            if keys := self._keys(table, cells):
                 values = {name: group_values(name, values[name], keys, cells.place) for name in names}
         return {name: column.tolist() for name, column in values.items()}
+
+    def _with(self, rest: Mapping[str, list[str]] | None) -> dict[str, Any]:
+        return self.roles | {role: self.roles[role] + own for role, own in (rest or {}).items()}
 
     def _wanted(self, names: Sequence[str], split: str, settled: Mapping[str, Any] | None) -> Wanted:
         may_lack = self.roles["target"] if split == "predict" else None
         return Wanted(names, may_lack, trained_width=(settled or {}).get("columns"))
 
-    def _infer_task(self, cells: Cells) -> str:
-        name = self.roles["target"]
-        if cells.holds_lists(name):
-            log.info("Inferred task=tagging for the target %r, as it holds lists.", name)
-            return "tagging"
-        return infer_task(name, cells.distinct_numbers(name))
+    def _tagging(self, split: str, settled: Mapping[str, Any] | None) -> Tagging | None:
+        """Say what would show that a file has a token a line, or return None if it cannot have."""
+        roles, task = self._with(settled and settled.get("rest")), settled["task"] if settled else self.task
+        expected = bool(settled and settled.get("sentences"))
+        if roles["group_by"] or not (task == "tagging" or (task is None and roles["tokens"])):
+            return None
+        if split == "predict":
+            token = [*roles["tokens"], *_inputs(roles)][0]
+            return Tagging(token, None, expected) if expected or roles["tokens"] else None
+        return Tagging(
+            [*roles["tokens"], *_inputs(roles), roles["target"]][0], roles["target"], expected, asked=task is not None
+        )
 
-    def _inputs(self, cells: Cells, numbers: dict[str, RawColumn]) -> dict[str, list[RawColumn]]:
-        fields = {
-            "numeric": [numbers[name] for name in self.roles["numeric"]],
-            "categorical": cells.categories(self.roles["categorical"]),
-            "target": [],
-        }
-        for role, read in (("text", cells.text), ("tokens", cells.tokens), ("number_lists", cells.number_lists)):
-            for name in self.roles[role]:
-                field = name
-                while field in fields:
-                    field = f"{role}_{field}"
-                fields[field] = [read(name)]
-        return {field: columns for field, columns in fields.items() if columns}
+    def _keys(self, table: Loaded, cells: Cells) -> list[RawColumn]:
+        """Return the columns whose values make one sequence of several rows."""
+        if table.sentences is None:
+            return cells.categories(self.roles["group_by"], keep_spelling=True)
+        return [RawColumn("sentence", table.sentences, [str(number + 1) for number in range(table.sentences[-1] + 1)])]
+
+    def _check_written(self, table: Loaded) -> None:
+        """Later files may be of any format, but options that mean nothing for the training file are a mistake."""
+        written = self._written
+        if written.header is not True and table.separator is None:
+            raise ValueError(f"header is for delimited text, but {table.path} names its own columns. Leave header out.")
+        if written.delimiter and (table.separator is None or written.format == "spaces"):
+            raise ValueError(f"delimiter has no effect on the format of {table.path}. Leave delimiter out.")
+
+    def _infer_task(self, table: Loaded, cells: Cells) -> str:
+        name = self.roles["target"]
+        if table.sentences is None and not cells.holds_lists(name):
+            return infer_task(name, cells.distinct_numbers(name))
+        reason = "it holds lists" if table.sentences is None else "blank lines part rows of one token into sentences"
+        log.info("Inferred task=tagging for the target %r, as %s.", name, reason)
+        return "tagging"
 
     def _target(self, cells: Cells, numbers: dict[str, RawColumn], task: str) -> RawColumn:
         name = self.roles["target"]
@@ -205,16 +268,20 @@ class TableSource(FittedSource):
         return cells.categories([name])[0]
 
 
-def _roles(given: Mapping[str, Names], target: Names, defaults: Mapping[str, list[str]]) -> dict[str, Any]:
-    name = one_name("target", defaults.get("target") if target is None else target)
-    if name is None:
-        raise OptionError("A table needs a target. Set target to the name of the column to predict.", "target")
-    roles = {
-        role: [other for other in defaults.get(role, []) if other != name] if value is None else names(role, value)
-        for role, value in given.items()
+def _inputs(roles: Mapping[str, Any]) -> list[str]:
+    return [name for role in INPUT_ROLES for name in roles[role]]
+
+
+def _fields(cells: Cells, numbers: dict[str, RawColumn], roles: Mapping[str, Any]) -> dict[str, list[RawColumn]]:
+    fields = {
+        "numeric": [numbers[name] for name in roles["numeric"]],
+        "categorical": cells.categories(roles["categorical"]),
+        "target": [],
     }
-    if not any(roles[role] for role in _INPUT_ROLES):
-        raise ValueError(f"A table needs an input. Name its columns in at least one of {', '.join(_INPUT_ROLES)}.")
-    if any(name in roles[role] for role in _INPUT_ROLES):
-        raise target_as_input(name)
-    return {**roles, "target": name}
+    for role, read in (("text", cells.text), ("tokens", cells.tokens), ("number_lists", cells.number_lists)):
+        for name in roles[role]:
+            field = name
+            while field in fields:
+                field = f"{role}_{field}"
+            fields[field] = [read(name)]
+    return {field: columns for field, columns in fields.items() if columns}
