@@ -23,6 +23,7 @@ hydra:
         batchloom-train experiment=sequence data/sampler=token_budget trainer.max_epochs=2 seed=1
       Train on your own table (CSV, TSV, JSON Lines or Parquet) by naming its columns:
         batchloom-train data.source.path=my.csv 'data.source.numeric=[size]' 'data.source.categorical=[shade]' data.source.target=kind
+        batchloom-train data.source.path=my.csv data.source.rest=true data.source.target=kind
         batchloom-train experiment=sequence data.source.path=my.csv 'data.source.text=[review]' data.source.target=mood
       Train your own LightningModule, from mine.py in the working folder:
         batchloom-train model=own model._target_=mine.Net +model.rate=0.1
@@ -31,4 +32,5 @@ hydra:
         batchloom-train repeat=runs/NAME ckpt_path=runs/NAME/checkpoints/last.ckpt
         batchloom-train hydra.run.dir=runs/NAME ckpt_path=last
         batchloom-train --multirun seed=0,1,2
+        batchloom-train --multirun data.source.folds=5 data.source.fold=0,1,2,3,4
       Name the folder with hydra.run.dir=FOLDER. Then see batchloom-eval and batchloom-predict.

@@ -23,6 +23,10 @@ def test_a_sweep_under_ddp_has_one_folder_a_job_and_exact_metrics(shell, tagging
     jobs = sorted(folder for folder in sweep.iterdir() if folder.is_dir())
     assert [job.name for job in jobs] == ["0", "1"]
     assert said.count("The run is in") == 2 and "Warning" not in said
+    header, *rows = (line.split() for line in said.splitlines()[-3:])
+    assert header[:2] == ["job", "data/sampler"] and said.count("\njob ") == 1
+    for job, sampler, row in zip(jobs, ("token_budget", "packing"), rows, strict=True):
+        assert row == [job.name, sampler, *(f"{value:.4f}" for value in read(job / "metrics.json").values())]
     for job in jobs:
         evaluate.main([str(job), "--output", "alone.json"])
         metrics = read(job / "metrics.json")

@@ -76,6 +76,16 @@ class Stopped(Validated):
             signal.raise_signal(signal.SIGTERM)
 
 
+class Scored(Bare):
+    forward = L.LightningModule.forward
+
+    def loss(self, batch):
+        return F.cross_entropy(self.linear(batch["numeric"]), batch["target"])
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", -self.loss(batch), batch_size=1)
+
+
 class Faulty(Bare):
     def loss(self, batch):
         return int("many")
@@ -139,6 +149,16 @@ def test_a_model_with_only_a_training_step_trains_and_predicts(train, own, refus
     for row in answers:
         assert row["probability"] == row[f"probability_{row['prediction']}"]
         assert sum(float(row[f"probability_{kind}"]) for kind in ("melon", "pear", "plum")) == pytest.approx(1)
+
+
+def test_a_model_without_a_loss_to_monitor_or_a_way_to_predict_is_told_what_to_add(train, own, refusal, capsys):
+    train(*own("Scored"), "trainer.max_epochs=1", folder="blind")
+    assert "by one of ['score'], set monitor" in capsys.readouterr().err
+    train(*own("Scored"), "trainer.max_epochs=1", "monitor=score", "monitor_mode=max")
+    assert "set monitor" not in capsys.readouterr().err
+    assert "no predict_step or forward" in refusal(predict.main, "run", "--model", "mine.Scored")
+    predict.main(["run", "--model", "mine.Bare"])
+    assert len(rows_of("predictions.csv")) == 301
 
 
 def test_a_regression_is_predicted_in_the_files_units(train, own):

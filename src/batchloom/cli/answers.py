@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,17 +18,22 @@ from batchloom._files import replacing
 from batchloom.cli.console import say
 from batchloom.sources.schema import Schema
 
+log = logging.getLogger(__name__)
+
 Table = Mapping[str, Sequence[Any]]
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _SQL_TYPES = {int: "BIGINT", float: "DOUBLE", bool: "BOOLEAN"}
 
 
-def answer_columns(predictions: Any, schema: Schema | None, every_class: bool) -> dict[str, list[Any]]:
-    """`predictions` has one entry a row. With `every_class`, its "probabilities" become one column for each label."""
+def answer_columns(predictions: Any, schema: Schema | None, every_class: bool, finished: bool) -> dict[str, list[Any]]:
+    """`predictions` has one entry a row. With `every_class`, its "probabilities" become one column for each label.
+
+    `finished` says that they are known to be in the file's terms, as those of the reference model are.
+    """
     predictions = _as_tensor(predictions)
-    if isinstance(predictions, Tensor):
-        predictions = _read_tensor(predictions, schema)
+    if isinstance(predictions, Tensor) and schema and (read := _read_tensor(predictions, schema)):
+        predictions, finished = read, True
     elif isinstance(predictions, tuple):
         predictions = {f"prediction_{number}": part for number, part in enumerate(predictions)}
     named = dict(predictions) if isinstance(predictions, Mapping) else {"prediction": predictions}
@@ -43,43 +49,100 @@ def answer_columns(predictions: Any, schema: Schema | None, every_class: bool) -
         named |= {f"probability_{label}": column for label, column in zip(labels, probabilities.T, strict=True)}
     elif probabilities is not None and not named:
         named["probabilities"] = probabilities
-    if labels and "prediction" in named:
-        named["prediction"] = _with_labels(named["prediction"], labels)
-    return {str(name): _plain(name, values) for name, values in named.items()}
+    if schema and labels and "prediction" in named:
+        named["prediction"] = _with_labels(named["prediction"], schema)
+    columns = {str(name): _plain(name, values) for name, values in named.items()}
+    if schema and not finished:
+        _say_what_is_raw(columns, schema)
+    return columns
 
 
 def _as_tensor(values: Any) -> Any:
-    return torch.from_numpy(values) if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" else values
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" else values
 
 
-def _read_tensor(output: Tensor, schema: Schema | None) -> dict[str, Tensor]:
-    """A bare tensor is in the terms of the target that the model was trained on."""
-    if schema is None or not output.is_floating_point():
-        return {"prediction": output}
-    if schema.task == "regression" and output.shape[1:] in ((), (1,)):
-        say("The model's output is taken for the target as the source gave it, and is written in the file's units.")
-        return {"prediction": output.reshape(-1).double() * schema.target_scale + schema.target_mean}
-    if schema.task == "classification" and output.shape[1:] == (len(schema.labels),):
+def _read_tensor(output: Tensor, schema: Schema) -> dict[str, Tensor] | None:
+    """A bare tensor of floats is in the terms of the target that the model was trained on, where its shape allows."""
+    if not output.is_floating_point():
+        return None
+    single = output.shape[1:] in ((), (1,))
+    if schema.task == "regression":
+        if single:
+            say("The model's output is taken for the target as the source gave it, and is written in the file's units.")
+        elif _is_standardised(schema):
+            log.warning(
+                "Each of the model's %d outputs is taken for a value of the target, such as a quantile, and is written "
+                "in the file's units. If some are not, as a variance is not, return a dict from predict_step.",
+                output[0].numel(),
+            )
+        values = output.reshape(-1) if single else output
+        return {"prediction": values.double() * schema.target_scale + schema.target_mean}
+    if schema.task != "classification":
+        return None
+    output = output.float()
+    if output.shape[1:] == (len(schema.labels),):
         say("The model's output is taken for one score a class.")
-        output = output.float()
         sums_to_one = output.min() >= 0 and torch.allclose(output.sum(1), torch.ones(1), atol=1e-2)
         probabilities = output if sums_to_one else output.softmax(1)
-        probability, prediction = probabilities.max(1)
-        return {"prediction": prediction, "probability": probability, "probabilities": probabilities}
-    return {"prediction": output}
+    elif single and len(schema.labels) == 2:
+        second = _second_class(output.reshape(-1), schema.labels[1])
+        probabilities = torch.stack([1 - second, second], dim=1)
+    else:
+        return None
+    probability, prediction = probabilities.max(1)
+    return {"prediction": prediction, "probability": probability, "probabilities": probabilities}
 
 
-def _with_labels(rows: Any, labels: tuple[str, ...]) -> Any:
+def _second_class(output: Tensor, label: str) -> Tensor:
+    """Return the probability of the second of two classes, from one number a row."""
+    if output.min() < 0 or output.max() > 1:
+        say(f"The model's output is taken for the logit of {label!r}.")
+        return output.sigmoid()
+    log.warning(
+        "The model's output lies between 0 and 1 in all %d row(s), so it is taken for the probability of %r. If it is "
+        "a logit, return its sigmoid from predict_step.",
+        *(len(output), label),
+    )
+    return output
+
+
+def _with_labels(rows: Any, schema: Schema) -> Any:
     """Name one class number a row, or a list of them. A tensor for each row may hold padding, and stays as it is."""
+    labels = schema.labels
 
     def label(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(label, value))
         if type(value) is int and not 0 <= value < len(labels):
             raise ValueError(f"The model predicted the class {value}, but there are {len(labels)}, counted from 0.")
-        return labels[value] if type(value) is int else value
+        return labels[value] if type(value) is int or (type(value) is bool and len(labels) == 2) else value
 
-    return label(rows.tolist() if isinstance(rows, Tensor) and rows.ndim == 1 else rows)
+    if not isinstance(rows, Tensor) or rows.is_floating_point():
+        return label(rows)
+    if schema.task == "classification" and rows.shape[1:] == (1,):
+        rows = rows[:, 0]
+    return label(rows.tolist()) if rows.ndim == 1 else rows
+
+
+def _is_standardised(schema: Schema) -> bool:
+    return (schema.target_mean, schema.target_scale) != (0, 1)
+
+
+def _say_what_is_raw(columns: Table, schema: Schema) -> None:
+    """Nothing tells whether such columns are in the model's terms or in the file's."""
+    if schema.task == "regression" and _is_standardised(schema):
+        log.warning(
+            "The columns %s are written as the model returned them. It trained on a standardised target: a value "
+            "times %.9g plus %.9g is in the file's units. Return one tensor of floats to have that done.",
+            *(list(columns), schema.target_scale, schema.target_mean),
+        )
+    elif schema.labels and not any(_sql_type(values).startswith("VARCHAR") for values in columns.values()):
+        wanted = f"one score for each of the {len(schema.labels)} classes, or one class number a row"
+        log.warning(
+            "The columns %s cannot be read as labels, and are written as the model returned them. For labels, "
+            "return %s.",
+            *(list(columns), "a list of class numbers for each row" if schema.task == "tagging" else wanted),
+        )
 
 
 def _plain(name: Any, values: Any) -> list[Any]:

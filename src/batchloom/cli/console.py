@@ -47,6 +47,12 @@ _SPELLINGS = {
     "step_rows": "data.sampler.step_rows=ROWS",
     "target": "data.source.target=COLUMN",
     "columns": "'data.source.columns=[NAME,NAME]'",
+    "rest": "data.source.rest=true",
+    "split": "data.source.split=column",
+    "split_by": "data.source.split_by=COLUMN",
+    "folds": "data.source.folds=5",
+    "date_format": "\"data.source.date_format='FORMAT'\"",
+    "delimiter": "\"data.source.delimiter='MARK'\" or, to evaluate or predict, --delimiter 'MARK'",
     "encoding": "data.source.encoding=NAME or, to evaluate or predict, --encoding NAME",
     "decimal_comma": "data.source.decimal_comma=true or, to evaluate or predict, --decimal-comma true",
     "header": "data.source.header=false or 'data.source.header=[NAME,NAME]'; to evaluate or predict, --header",
@@ -133,8 +139,8 @@ def _cause(error: BaseException) -> str:
         return _cause(inner)
     if isinstance(error, OverrideParseException) and "=" in error.override:
         return (
-            f"Cannot read the override {error.override}. A value with =, ~, a space or a non-ASCII letter needs inner"
-            " quotes, as in \"data.source.path='a=b.csv'\"."
+            f"Cannot read the override {error.override}. A value with =, ~, a semicolon, a space or a non-ASCII letter"
+            " needs inner quotes, as in \"data.source.path='a=b.csv'\"."
         )
     text = str(error)
     if _lacks_memory(error):

@@ -37,7 +37,7 @@ def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str
         # DDP starts its ranks with this command line and more overrides, which Hydra refuses after a flag.
         sys.argv[1:] = sorted(sys.argv[1:], key=_is_override)
         running = HydraConfig.get()
-        if running.mode == RunMode.MULTIRUN:
+        if sweeps():
             say(f"\nJob {running.job.num}: {' '.join(running.overrides.task)}")
         # Hydra would hold a mistake back until all jobs of a sweep have run.
         with exit_on_mistake():
@@ -77,6 +77,11 @@ def import_from_working_folder() -> None:
         sys.path.insert(0, folder)
 
 
+def sweeps() -> bool:
+    """Say whether the running job is one of a multirun."""
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def overridden(key: str) -> bool:
     """Say whether the command line of the running job sets `key`."""
     overrides = HydraConfig.get().overrides
@@ -95,14 +100,13 @@ def chooses_a_file(word: str) -> bool:
 def named_folder(config: Config) -> Path | None:
     """Return the job's folder if the command line names one. Unlike Hydra's own, this is the same on every rank."""
     running = HydraConfig.get()
-    sweeps = running.mode == RunMode.MULTIRUN
     words = [word for word in running.overrides.hydra if _SCRATCH not in word]
     given = {each.key_or_group: each.value() for each in OverridesParser.create().parse_overrides(words)}
-    folder = given.get("hydra.sweep.dir" if sweeps and "hydra.sweep.dir" in given else "hydra.run.dir")
+    folder = given.get("hydra.sweep.dir" if sweeps() and "hydra.sweep.dir" in given else "hydra.run.dir")
     if folder is None:
         return None
     path = Path(to_absolute_path(str(OmegaConf.create({**config, "folder": folder}).folder)))
-    return path / str(running.sweep.subdir) if sweeps else path
+    return path / str(running.sweep.subdir) if sweeps() else path
 
 
 def _refuse_unknown_settings(config_name: str, arguments: Sequence[str]) -> None:

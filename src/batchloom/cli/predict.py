@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         kept = source.input_values(options.keep) if options.keep else {}
         datamodule = run.datamodule(source, "predict", options.batch_size)
         predictions = datamodule.in_order(run.trainer(options.accelerator).predict(run.model, datamodule=datamodule))
-        answers = answer_columns(predictions, schema, options.probabilities)
+        finished = type(run.model).predict_step is ReferenceTask.predict_step
+        answers = answer_columns(predictions, schema, options.probabilities, finished)
         rows = len(next(iter(answers.values())))
         names: dict[str, list[Any]] = source.row_names() or {"row": list(range(1, rows + 1))}
         inputs = {f"input_{name}" if name in answers else name: values for name, values in {**names, **kept}.items()}

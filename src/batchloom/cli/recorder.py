@@ -2,9 +2,10 @@
 
 import logging
 import math
+import shlex
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict
@@ -76,10 +77,10 @@ class _Termination:
 
 
 @contextmanager
-def saying_how_to_resume(folder: RunFolder, requeued: bool) -> Iterator[None]:
+def saying_how_to_resume(folder: RunFolder, overrides: Sequence[str]) -> Iterator[None]:
     """Lightning ends a run by SystemExit on Ctrl-C and on SIGTERM, and for the latter with the status of success.
 
-    A `requeued` command is one that resumes its own folder when it is run again.
+    `overrides` are those that the command lacks to resume its own folder when it is run again.
     """
     try:
         yield
@@ -88,7 +89,7 @@ def saying_how_to_resume(folder: RunFolder, requeued: bool) -> Iterator[None]:
             raise
         advice = "It has no checkpoint to resume from."
         if folder.last.exists():
-            how = "run" if requeued else f"add ckpt_path=last hydra.run.dir={folder.path} to"
+            how = f"add {shlex.join(overrides)} to" if overrides else "run"
             advice = f"To resume from {folder.last}, {how} the same command."
         print(f"The run was stopped before its end. {advice}", file=sys.stderr)
         if isinstance(stop, SIGTERMException):

@@ -1,5 +1,6 @@
 """Starts a run from an earlier one: repeats it from its folder, or resumes it from a checkpoint."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from batchloom._options import differences
 from batchloom.cli.build import is_path
 from batchloom.cli.console import say
-from batchloom.cli.overrides import Config, chooses_a_file, named_folder, overridden
+from batchloom.cli.overrides import Config, chooses_a_file, named_folder, overridden, sweeps
 from batchloom.cli.run_folder import RunFolder, environment
 from batchloom.cli.stored import check_stored, with_defaults
 
 _SETTINGS = ("data", "model", "trainer", "seed", "checkpoint_every")
 _LATER_SETTINGS = ("monitor", "monitor_mode")  # null where a run lacks them
+_CUT = ("val_fraction", "test_fraction", "split_seed", "folds", "fold")
 _TRAINER_SIZES = ("devices", "num_nodes", "accumulate_grad_batches")
 _SIZES = (*_TRAINER_SIZES, "batch_size", "max_tokens", "pack_length", "length", "step_rows", "accumulate")
 
@@ -55,6 +57,17 @@ def last_checkpoint(config: Config) -> Path | None:
     return last if last.exists() else None
 
 
+def to_resume(config: Config, folder: RunFolder) -> list[str]:
+    """Return the overrides that the running command needs to resume its own folder or, in a multirun, all of them."""
+    overrides = [] if config["ckpt_path"] == "last" else ["ckpt_path=last"]
+    if named_folder(config) is None:
+        path = str(folder.path.parent if sweeps() else folder.path)
+        overrides.append(
+            f"hydra.run.dir={path}" if re.fullmatch(r"[\w./-]+", path, re.ASCII) else f'hydra.run.dir="{path}"'
+        )
+    return overrides
+
+
 def say_what_changed(earlier: RunFolder, data_hash: str) -> None:
     then, now = earlier.read_record(), environment()
     if then.get("data_hash") != data_hash:
@@ -65,6 +78,14 @@ def say_what_changed(earlier: RunFolder, data_hash: str) -> None:
     changes = _changes(before, {**now["versions"], "threads": now["threads"]})
     if changes:
         say(f"The set-up has changed, so the metrics may differ: {changes}.")
+
+
+def earlier_rest(earlier: RunFolder, config: Config) -> dict[str, list[str]] | None:
+    """Return the columns that `rest` took then, unless the command line changes what it chooses from."""
+    then, now = (with_defaults(settings)["data"]["source"] for settings in (earlier.read_config(), config))
+    if any(not is_path(name) and name not in _CUT for name, _, _ in differences(then, now)):
+        return None
+    return earlier.read_record().get("rest")
 
 
 def say_if_identical(earlier: RunFolder, metrics: Mapping[str, float]) -> None:
@@ -88,7 +109,7 @@ def check_resumable(checkpoint: Mapping[str, Any], config: Mapping[str, Any], pa
     if changes := _changes(_fixed(checkpoint["batchloom"]["config"]), _fixed(config)):
         raise ValueError(
             f"{path} cannot be resumed with other settings: {changes}. Give the run's own overrides again,"
-            " or add repeat=RUN_FOLDER to take them from there."
+            " or repeat=RUN_FOLDER in place of these, to take them from there."
         )
 
 
@@ -101,8 +122,9 @@ def check_batching(checkpoint: Mapping[str, Any], config: Mapping[str, Any], sam
     then, now = _batching(record["config"]), _batching(config)
     if same_folder and (refused := _changes(_without_sizes(then), _without_sizes(now))):
         raise ValueError(
-            f"These settings would replace those that the run was trained with: {refused}. Add repeat=RUN_FOLDER to "
-            "keep them, or go on in a new folder: give ckpt_path the checkpoint's path, and leave hydra.run.dir out."
+            f"These settings would replace those that the run was trained with: {refused}. To keep those, give "
+            "repeat=RUN_FOLDER in place of these. Or go on in a new folder: give ckpt_path the checkpoint's path, and "
+            "leave hydra.run.dir out."
         )
     earlier = list(record.get("resumed_with", []))
     if not (changes := _changes(then, now)):

@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from lightning import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
-from batchloom import SeedEachStep, SyntheticGraphs
+from batchloom import SeedEachStep, SyntheticGraphs, TableSource
 from batchloom._checks import integer
 from batchloom._files import write_metrics
 from batchloom.cli import restart
@@ -25,10 +27,11 @@ from batchloom.cli.build import (
     without_reference_settings,
 )
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
-from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides
+from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides, sweeps
 from batchloom.cli.recorder import Recorder, saying_how_to_resume
 from batchloom.cli.reference_checks import check_collate
 from batchloom.cli.run_folder import CheckpointFiles, RunFolder, hash_training_rows, read_checkpoint
+from batchloom.cli.summary import Job, summarise
 from batchloom.columns.rows import count_rows
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
@@ -39,20 +42,26 @@ _STEPS = {"val": "validation_step", "test": "test_step"}
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    swept: list[Job] = []
     with plain_output():
-        run_with_overrides(_job, restart.choose_config(arguments), arguments)
+        run_with_overrides(partial(_job, swept), restart.choose_config(arguments), arguments)
+        if swept:
+            say(f"\n{summarise(swept)}")
 
 
-def _job(config: DictConfig, path: Path) -> None:
+def _job(swept: list[Job], config: DictConfig, path: Path) -> None:
     try:
-        _train(resolved(config, _KEYS), RunFolder(path))
+        metrics = _train(resolved(config, _KEYS), RunFolder(path))
+        if sweeps():
+            running = HydraConfig.get()
+            swept.append(Job(running.job.num, list(running.overrides.task), metrics))
     finally:
         # Hydra makes the folder first, and each typo would leave an empty one behind.
         if not overridden("hydra.run.dir") and not any(path.iterdir()):
             path.rmdir()
 
 
-def _train(config: Config, folder: RunFolder) -> None:
+def _train(config: Config, folder: RunFolder) -> dict[str, float]:
     seed_everything(integer("seed", config["seed"], minimum=0), verbose=False)
     start_or_resume = config["ckpt_path"] == "last"
     resume = restart.last_checkpoint(config) if start_or_resume else _path(config["ckpt_path"])
@@ -64,6 +73,10 @@ def _train(config: Config, folder: RunFolder) -> None:
     factory = find_model(config["model"]["_target_"])
     config["model"] = without_reference_settings(config["model"], factory)
     source, facts = _source(config, resume, continues)
+    if isinstance(source, TableSource) and source.roles.get("rest"):
+        if repeat:
+            source.fixed_rest = restart.earlier_rest(RunFolder(repeat), config)
+        facts["rest"] = source.settled()["rest"]
     schema = source.schema() if takes_schema(factory) else None
     if schema and config["model"]["_target_"] == REFERENCE:
         check_collate(config["data"], schema)
@@ -77,7 +90,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if is_first_rank() and not continues:
         folder.claim(may_be_begun=start_or_resume)
     say(f"Resuming from {resume}, and recording in {folder.path}" if resume else f"Recording in {folder.path}")
-    with saying_how_to_resume(folder, requeued=start_or_resume and overridden("hydra.run.dir")):
+    with saying_how_to_resume(folder, restart.to_resume(config, folder)):
         try:
             trainer.fit(model, datamodule=datamodule, ckpt_path=resume, weights_only=True)
         finally:
@@ -90,6 +103,7 @@ def _train(config: Config, folder: RunFolder) -> None:
     if repeat and repeat.resolve() != folder.path.resolve():
         restart.say_if_identical(RunFolder(repeat), metrics)
     say(f"The run is in {folder.path}")
+    return metrics
 
 
 def _path(value: Any) -> Path | None:

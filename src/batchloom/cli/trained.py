@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _TRUTHS = {"true": True, "false": False}
 # How a table is written, with the defaults that need no mention.
-_WRITTEN = {"encoding": "utf-8", "header": True, "format": None}
+_WRITTEN = {"encoding": "utf-8", "header": True, "format": None, "delimiter": None}
 
 
 def load_run(
@@ -180,20 +180,23 @@ def make_parser(name: str, description: str, file_help: str) -> ArgumentParser:
     written.add_argument("--quoted", choices=_TRUTHS, help="false where quotes are ordinary text")
     written.add_argument("--header", metavar="true|false|NAME,NAME", help="whether it has one, or its columns' names")
     written.add_argument("--format", choices=FORMATS, help="whatever its ending")
+    written.add_argument("--delimiter", metavar="MARK", help="what separates its cells, such as , or ::")
     return parser
 
 
 def open_run(options: Namespace) -> TrainedRun:
     written: dict[str, Any] = {}
-    for name in ("encoding", "decimal_comma", "quoted", "header", "format"):
+    for name in ("encoding", "decimal_comma", "quoted", "header", "format", "delimiter"):
         if (value := getattr(options, name)) is not None:
             written[name] = _TRUTHS.get(value, value.split(",") if name == "header" else value)
-    run = TrainedRun(options.run, options.model, options.allow, written if options.file else {})
+    # A format and a delimiter both say how cells are cut, so either replaces both of the training file's.
+    replaced = {"format": "csv", "delimiter": None} if written.keys() & {"format", "delimiter"} else {}
+    run = TrainedRun(options.run, options.model, options.allow, replaced | written if options.file else {})
     source = run.data["source"]
     if written and (options.file is None or source["_target_"] != "batchloom.TableSource"):
         raise ValueError(f"--{min(written).replace('_', '-')} is for a new table file. Give one, or leave it out.")
     for name, usual in _WRITTEN.items():
-        if options.file and name not in written and source.get(name, usual) != usual:
-            how = f"with header={source[name]}" if name == "header" else f"as {source[name]}"
+        if options.file and name not in replaced | written and source.get(name, usual) != usual:
+            how = f"with {name}={source[name]}" if name in ("header", "delimiter") else f"as {source[name]}"
             say(f"Reading {options.file} {how}, as in training. If that is wrong, add --{name}.")
     return run

@@ -1,0 +1,87 @@
+"""`rest`, folds, delimiters and CoNLL files, through the commands."""
+
+import csv
+import json
+import statistics
+from pathlib import Path
+
+from batchloom.cli import evaluate, predict
+from batchloom.cli.train import main
+
+QUICK = ["model.width=8", "trainer.max_epochs=1"]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def predictions(*arguments):
+    predict.main(["run", *arguments])
+    return list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+
+
+def test_a_run_keeps_what_rest_chose(train, fruit, refusal, capsys):
+    said = refusal(main, *fruit)
+    assert "['size', 'shade', 'note', 'price']" in said and said.endswith("data.source.rest=true\n")
+    metrics = train(*fruit, *QUICK, "data.source.rest=true", "data.source.ignore=[note]")
+    assert "rest took as numeric: ['size', 'price'], and as categorical: ['shade']." in capsys.readouterr().out
+    chosen = {"numeric": ["size", "price"], "categorical": ["shade"]}
+    assert read("run/run.json")["rest"] == chosen
+    before = predictions()
+
+    lines = Path("fruit.csv").read_text().splitlines()
+    Path("fruit.csv").write_text("".join(f"{number or 'id'},{line}\n" for number, line in enumerate(lines)))
+    assert predictions() == before
+    assert train("repeat=run", folder="again") == metrics and read("again/run.json")["rest"] == chosen
+    train("repeat=run", "data.source.ignore=[note,price]", folder="other")
+    assert read("other/run.json")["rest"] == {"numeric": ["id", "size"], "categorical": ["shade"]}
+    train("repeat=run", "ckpt_path=last", "trainer.max_epochs=2")
+    assert read("run/run.json")["rest"] == chosen
+
+
+def test_a_multirun_ends_with_its_metrics_and_their_mean_over_folds(table, capsys):
+    sweep = ["data.source.folds=2", "data.source.fold=range(2)", "model.lr=0.01,0.02", "hydra.run.dir=sweep"]
+    main(["--multirun", *table, *QUICK, *sweep])
+    header, *rows = capsys.readouterr().out.splitlines()[-7:]
+    jobs = [read(f"sweep/{job}/metrics.json") for job in range(4)]
+    assert header.split() == ["job", "data.source.fold", "model.lr", *jobs[0]]
+    for job, (fold, lr) in enumerate([("0", "0.01"), ("0", "0.02"), ("1", "0.01"), ("1", "0.02")]):
+        assert rows[job].split() == [str(job), fold, lr, *(f"{value:.4f}" for value in jobs[job].values())]
+    losses = [job["val/loss"] for job in jobs[1::2]]
+    assert rows[5].split()[:2] == ["mean", "0.02"]
+    assert f"{statistics.mean(losses):.4f} +- {statistics.stdev(losses):.4f}" in rows[5]
+
+
+def test_the_command_lines_advice_reads_a_latin_1_file_with_double_colons(train, refusal, capsys):
+    rows = [f"{n}::Léon: {n % 3}::0{n % 9 + 1}/02/2024::{'ab'[n % 2]}\n" for n in range(40)]
+    Path("my.dat").write_text("id::title::day::kind\n" + "".join(rows), encoding="latin-1")
+    line = [*QUICK, "data.source.path=my.dat", "data.source.categorical=[title]", "data.source.target=kind"]
+    line += ["data.source.split=time"]
+    for advice, value in [
+        ("data.source.split_by=COLUMN", "day"),
+        ("data.source.encoding=NAME", "latin-1"),
+        ("data.source.delimiter='MARK'", "'::'"),
+        ("data.source.date_format='FORMAT'", "'%d/%m/%Y'"),
+    ]:
+        assert advice in refusal(main, *line)
+        line.append(f"{advice.partition('=')[0]}={value}")
+    train(*line)
+    Path("new.csv").write_text("title,kind\n" + "".join(f"Léon: {n % 3},{'ab'[n % 2]}\n" for n in range(40)))
+    assert "no column 'title'" in refusal(evaluate.main, "run", "new.csv")
+    written = ["new.csv", "--delimiter", ",", "--encoding", "utf-8"]
+    evaluate.main(["run", *written])
+    assert predictions(*written) == predictions()
+    Path("new.txt").write_text("title\n" + "".join(f'  "Léon: {n % 3}"\n' for n in range(40)), encoding="latin-1")
+    assert predictions("new.txt", "--format", "spaces") == predictions("my.dat")
+    assert "with delimiter=::, as in training. If that is wrong, add --delimiter." in capsys.readouterr().out
+
+
+def test_a_conll_file_is_predicted_a_sentence_a_row(train):
+    Path("my.txt").write_text("-DOCSTART- -X- O\n\n" + 'Ana N B-PER\nsails V O\n\n" P O\nBo N B-PER\n# P O\n\n' * 30)
+    roles = ["data.source.header=false", "data.source.tokens=0", "data.source.target=-1", "data.source.task=tagging"]
+    assert train("experiment=sequence", "data.source.path=my.txt", *roles, "data.batch_size=4", "trainer.max_epochs=2")
+    Path("new.txt").write_text('" P\nBo N\n# P\n\nAna N\nsails V\n')
+    assert predictions("new.txt", "--keep", "0") == [
+        {"sentence": "1", "0": json.dumps(['"', "Bo", "#"]), "prediction": '["O", "B-PER", "O"]'},
+        {"sentence": "2", "0": '["Ana", "sails"]', "prediction": '["B-PER", "O"]'},
+    ]
