@@ -6,6 +6,7 @@ from pathlib import Path
 
 import feeding
 import planning
+import reading
 import real
 import scale
 import sequences
@@ -23,6 +24,7 @@ WORKLOADS = {
     "small": partial(tables.table, rows=200_000, features=(16,), batch_size=32),
     "wide": partial(tables.table, rows=60_000, features=(784,), batch_size=128),
     "columns": partial(tables.table, rows=50_000, features=(), batch_size=256, columns=49),
+    "wide_table": reading.wide_table,
     "tokens": partial(sequences.padded, count=200_000, mean=3.7, features=(), batch_size=64),
     "frames": partial(sequences.padded, count=10_000, mean=5.3, features=(80,), batch_size=32),
     "flat": unpadded.flat,
