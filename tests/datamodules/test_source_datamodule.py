@@ -35,3 +35,18 @@ def test_a_grown_file_takes_the_stored_preprocessing_and_warns_of_its_new_split(
         return min(split["numeric"].min() for split in (data.train, data.val, data.test))
 
     assert smallest(grown) == smallest(old)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32])
+def test_a_narrow_target_reaches_the_loss_as_int64(tmp_path, dtype):
+    columns = {"x": torch.zeros(4, 1), "target": torch.tensor([0, 1, 1, 1]).to(dtype)}
+    bl.save_columns(tmp_path / "train", columns)
+
+    class Own(bl.Source):
+        def splits(self):
+            return {"train": columns}
+
+    for source in (Own(), bl.StoreSource(tmp_path)):
+        (batch,) = bl.SourceDataModule(source, batch_size=4).train_dataloader()
+        assert (batch["target"].dtype, sorted(batch["target"].tolist())) == (torch.int64, [0, 1, 1, 1])
+        assert len(bl.SourceDataModule(source, batch_size=4, weights="balanced").train_dataloader()) == 1

@@ -19,6 +19,7 @@ from batchloom.loaders.state import check_version
 from batchloom.loaders.tensor import Columns, TensorLoader
 from batchloom.sampling.keys import PerRow, balanced_weights
 from batchloom.sources.base import SPLITS, Source
+from batchloom.sources.targets import with_wide_targets
 
 
 class TensorDataModule(PlannedDataModule):
@@ -258,7 +259,7 @@ class SourceDataModule(TensorDataModule):
         if not callable(getattr(source, "splits", None)):
             raise TypeError(f"source is {source!r:.60}. Give a source, such as TableSource(path=...).")
         self.source = source
-        splits = source.splits()
+        splits, self._widens = with_wide_targets(source.splits()), True
         self._balanced = isinstance(weights, str) and "train" in splits
         if isinstance(weights, str) and weights != "balanced":
             raise ValueError(f'weights is {weights!r}. Give "balanced", or one number for each training row.')
@@ -282,13 +283,19 @@ class SourceDataModule(TensorDataModule):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "source": self.source.state_dict(), "training_rows": self._training_rows()}
+        own = {"source": self.source.state_dict(), "training_rows": self._training_rows(), "wide_targets": self._widens}
+        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
-        if "source" in state_dict and state_dict["source"] != self.source.state_dict():
+        refitted = "source" in state_dict and state_dict["source"] != self.source.state_dict()
+        if refitted:
             self.source.load_state_dict(state_dict["source"])
-            vars(self).update(self.source.splits())
+        # An earlier release served narrow targets as they were, and its state holds their dtype and hash.
+        widens = state_dict.get("wide_targets", "source" not in state_dict)
+        if refitted or widens != self._widens:
+            splits, self._widens = self.source.splits(), widens
+            vars(self).update(with_wide_targets(splits) if widens else splits)
             if self._balanced:
                 self.weights = balanced_weights(self.source.classes())
         super().load_state_dict(state_dict)

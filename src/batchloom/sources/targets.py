@@ -6,6 +6,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
+import torch
 
 from batchloom._spans import offsets_of
 from batchloom.columns.column import Column, as_column
@@ -18,11 +19,11 @@ _MOST_IN_MEMORY = 1 << 25  # values; the tags of a store may be more than memory
 
 
 def with_wide_targets(splits: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the splits with a copy of each "target" of narrow integers or booleans, as int64.
+    """Return the splits with a copy of each "target" of narrow integers, as int64.
 
-    A target with several axes a row is more likely an image than classes, and stays as it is.
+    A target with several axes a row is more likely an image than classes, and booleans may be a mask. Both stay.
 
-    >>> with_wide_targets({"train": {"target": np.array([True, False])}})["train"]["target"]
+    >>> with_wide_targets({"train": {"target": np.array([1, 0], np.int8)}})["train"]["target"]
     array([1, 0])
     """
     wide = dict(splits)
@@ -32,7 +33,7 @@ def with_wide_targets(splits: Mapping[str, Any]) -> dict[str, Any]:
                 target = as_column(columns["target"])
                 if (
                     target.kind != "text"
-                    and target.dtype in NARROW_DTYPES
+                    and target.dtype in set(NARROW_DTYPES) - {torch.bool}
                     and len(target.features) + target.ragged <= 1
                 ):
                     wide[split] = {**columns, "target": _widened(target)}
