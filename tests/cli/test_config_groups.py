@@ -169,3 +169,14 @@ def test_your_own_app_uses_the_groups(request, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [app, *choices, "hydra/job_logging=none", "hydra/hydra_logging=none"])
     runpy.run_path(app, run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) > 0.95
+
+
+def test_evaluation_takes_a_sampler_and_a_collate_of_its_own(train, text, refusal):
+    options = ["data/sampler=packing", "+data/sampler@data.eval_sampler=length_buckets", "data.eval_batch_size=7"]
+    with initialize_config_module("batchloom.conf", version_base=None):
+        data = instantiate(compose("train", [*text, *options, "+data/collate@data.eval_collate=flat"]).data)
+    assert "segment_ids" in next(iter(data.train_dataloader()))
+    assert max(len(batch["target"]) for batch in data.val_dataloader()) <= 7
+    assert type(data.val_dataloader().collate) is batchloom.Flat
+    train(*text, *options, "data.shuffle=false")
+    assert "reference model" in refusal(main, *text, *options, "+data/collate@data.eval_collate=as_list")

@@ -9,6 +9,11 @@ _LISTS = ("Append", "AsList", "collate_with_padding")
 _PLAIN_PAD = {"_target_": "batchloom.Pad"}
 
 
+def in_evaluation(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the data's settings with the sampler and collate of every split but training."""
+    return {**data, **{name: own for name in ("sampler", "collate") if (own := data.get(f"eval_{name}"))}}
+
+
 def check_collate(data: Mapping[str, Any], schema: Schema) -> None:
     collate = data.get("collate") or _PLAIN_PAD
     ragged = [column.name for column in schema.inputs if column.ragged]

@@ -155,7 +155,7 @@ def _fixed(config: Mapping[str, Any]) -> dict[str, Any]:
 def _batching(config: Mapping[str, Any]) -> dict[str, Any]:
     found = {"seed": config["seed"]} | {f"trainer.{name}": config["trainer"].get(name) for name in _TRAINER_SIZES}
     data = with_defaults(config["data"])
-    for name in ("batch_size", "seed", "weights", "replacement", "sampler", "collate", "transform"):
+    for name in ("batch_size", "seed", "weights", "replacement", "shuffle", "sampler", "collate", "transform"):
         value = data.get(name)
         parts = {f".{key}": part for key, part in value.items()} if isinstance(value, Mapping) else {"": value}
         found |= {f"data.{name}{key}": part for key, part in parts.items()}

@@ -29,7 +29,7 @@ from batchloom.cli.build import (
 from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides, sweeps
 from batchloom.cli.recorder import Recorder, saying_how_to_resume
-from batchloom.cli.reference_checks import check_collate
+from batchloom.cli.reference_checks import check_collate, in_evaluation
 from batchloom.cli.run_folder import CheckpointFiles, RunFolder, hash_training_rows, read_checkpoint
 from batchloom.cli.summary import Job, summarise
 from batchloom.columns.rows import count_rows
@@ -80,6 +80,7 @@ def _train(config: Config, folder: RunFolder) -> dict[str, float]:
     schema = source.schema() if takes_schema(factory) else None
     if schema and config["model"]["_target_"] == REFERENCE:
         check_collate(config["data"], schema)
+        check_collate(in_evaluation(config["data"]), schema)
     datamodule = build_datamodule(config["data"], source)
     model = build_model(config["model"], factory, source)
     trainer = _trainer(config, folder, source, facts)

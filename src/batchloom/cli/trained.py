@@ -23,7 +23,7 @@ from batchloom.cli.build import (
 )
 from batchloom.cli.console import say
 from batchloom.cli.overrides import import_from_working_folder
-from batchloom.cli.reference_checks import padding_of
+from batchloom.cli.reference_checks import in_evaluation, padding_of
 from batchloom.cli.run_folder import RunFolder, find_checkpoint, hash_training_rows, read_checkpoint
 from batchloom.cli.stored import check_stored
 from batchloom.sources.base import Source
@@ -105,7 +105,8 @@ class TrainedRun:
         if data.get("seed") is None:
             data["seed"] = self._config["seed"]
         if batch_size is not None:
-            data["batch_size"] = batch_size
+            has_own = data.get("eval_sampler") or data.get("eval_batch_size")
+            data["eval_batch_size" if has_own else "batch_size"] = batch_size
         if "train" not in source.splits():
             data = {name: value for name, value in data.items() if name not in ("weights", "replacement")}
         return build_datamodule(data, source)
@@ -124,7 +125,9 @@ class TrainedRun:
         tagging = schema.task == "tagging"
         collates: dict[str, Flat | Pad] = {}
         for name in [*ragged, "target"] if tagging and split == "test" else ragged:
-            padding = None if tagging and split == "predict" else padding_of(self.data, name)  # a tag for every token
+            padding = (
+                None if tagging and split == "predict" else padding_of(in_evaluation(self.data), name)
+            )  # a tag for every token
             collates[name] = Flat() if padding is None else Pad(max_length=padding.get("max_length"))
         return SourceDataModule(source, sampler=LengthBuckets(rows), collate=Group(collates))
 
