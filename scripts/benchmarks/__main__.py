@@ -29,6 +29,7 @@ WORKLOADS = {
     "frames": partial(sequences.padded, count=10_000, mean=5.3, features=(80,), batch_size=32),
     "flat": unpadded.flat,
     "packs": unpadded.packs,
+    "folded": unpadded.folded,
     "arrow": stored.arrow,
     "stores": stored.stores,
     "cold": stored.cold,

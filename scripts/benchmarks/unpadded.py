@@ -1,4 +1,4 @@
-"""Flat batches and packs. Each row's first token is its number, from 1, so that any shuffled batch can be checked."""
+"""Flat, packed and folded batches. Each row's first token is its number, from 1, so that any batch can be checked."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from race import Race, Settings, each_once, lengths, require
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 import batchloom as bl
 from batchloom._spans import offsets_of, positions
@@ -92,3 +93,37 @@ def packs(settings: Settings) -> Race:
     return Race(
         PEER, {"TensorLoader": lambda: loader, PEER: _peer(column, list(plan))}, check, _bare(column, len(plan), 3)
     )
+
+
+def folded(settings: Settings) -> Race:
+    """The samples hold lists, as a tokenizer gives them. Their loaders get the batches of rows as a finished list."""
+    import transformers
+
+    column = numbered(settings.rows(200_000), 3.7)
+    loader = bl.TensorLoader(
+        {"input_ids": column}, bl.StandardBatches(64), shuffle=True, collate=bl.CausalLM(fold=True)
+    )
+    samples, batches = [{"input_ids": row} for row in column.tolist()], list(loader.sampler.plan(0))
+    sizes = column.row_lengths()
+
+    def check(batches: Iterable[Any]) -> str:
+        seen, room = [], 0
+        for batch in batches:
+            ids, labels, places = (batch[name].numpy() for name in ("input_ids", "labels", "position_ids"))
+            seen.append(rows := rows_in(ids[ids != 0], column))
+            require(np.array_equal(places[ids != 0], positions(0, sizes[rows])), "position ids")
+            require(np.array_equal(labels, np.where(places > 0, ids, -100)), "labels")
+            room += ids.size
+        each_once(seen, len(column))
+        return f"{sizes.sum() / room:.1%} real positions"
+
+    def from_samples(collate: Any) -> Any:
+        return lambda: DataLoader(samples, batch_sampler=batches, collate_fn=collate)
+
+    peer = "DataLoader, flattening collator"
+    contenders = {
+        "TensorLoader": lambda: loader,
+        "DataLoader, CausalLM on samples": from_samples(bl.CausalLM(fold=True)),
+        peer: from_samples(transformers.DataCollatorWithFlattening()),
+    }
+    return Race(peer, contenders, check)

@@ -29,6 +29,7 @@ LENGTHS = [7, 1, 12, 3, 0, 9, 2, 5, 16, 4, 6, 1]
 ROWS = sequences(LENGTHS)
 # The first third of each row is a prompt.
 LABELS = [row.masked_fill(torch.arange(len(row)) < len(row) // 3, -100) for row in ROWS]
+ANSWERS = [(row, labels) for row, labels in zip(ROWS, LABELS, strict=True) if len(row) > 1]
 SET_UPS = {
     "padded": (StandardBatches(5), CausalLM()),
     "padded, cut and rounded": (TokenBudget(40), CausalLM(3, max_length=6, round_to=4)),
@@ -37,6 +38,9 @@ SET_UPS = {
     "one pack": (Packing(20), CausalLM()),
     "several packs": (Packing(19, batch_size=3), CausalLM(3)),
     "packs of cut rows": (Packing(8, batch_size=2), CausalLM(max_length=8)),
+    "folded": (StandardBatches(7), CausalLM(fold=True)),
+    "folded, cut and rounded": (TokenBudget(40), CausalLM(3, max_length=6, round_to=4, fold=True)),
+    "folded or packed": (Packing(16, batch_size=2), CausalLM(fold=True)),
 }
 every_set_up = pytest.mark.parametrize(("strategy", "collate"), SET_UPS.values(), ids=SET_UPS)
 
@@ -92,10 +96,54 @@ def test_these_models_show_it_when_rows_attend_to_each_other(transformers, famil
     assert abs(model(**{**batch, "use_cache": True}).loss - model(**batch).loss) > 0.05
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_folded_batch_has_the_gradients_of_the_padded_one(transformers, family, attention):
+    model, samples = tiny_model(transformers, family, attention), list(Rows(columns()))
+    padded, folded = (
+        torch.autograd.grad(model(**CausalLM(fold=fold)(samples)).loss, list(model.parameters()))
+        for fold in (False, True)
+    )
+    torch.testing.assert_close(folded, padded, rtol=1e-3, atol=1e-4)
+
+
+def test_each_rows_results_are_found_by_seq_idx(transformers):
+    model, batch = tiny_model(transformers, "llama", "sdpa"), CausalLM(fold=True)(list(Rows(columns())))
+    logits = model(**batch).logits
+    assert len(logits) == 5
+    for number, row in enumerate(ROWS):
+        want = model(row[None]).logits[0] if len(row) else logits[0, :0]
+        torch.testing.assert_close(logits[batch["seq_idx"] == number], want, rtol=1e-3, atol=1e-4)
+
+
+def test_transformers_trainer_trains_and_evaluates_on_folded_batches(transformers, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"input_ids": row.tolist(), "assistant_masks": (labels != -100).int().tolist()} for row, labels in ANSWERS]
+    dataset = datasets.Dataset.from_list(rows)
+
+    def run(fold, **options):
+        sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2}
+        quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+        arguments = transformers.TrainingArguments(
+            tmp_path, optim="sgd", learning_rate=0.1, **sizes, **quiet, **options
+        )
+        model = copy.deepcopy(tiny_model(transformers, "llama", "sdpa"))
+        collate = CausalLM(fold=fold, learn="assistant_masks")
+        trainer = transformers.Trainer(model, arguments, collate, train_dataset=dataset, eval_dataset=dataset)
+        before = trainer.evaluate()["eval_loss"]
+        return [before, trainer.train().training_loss, trainer.evaluate()["eval_loss"]]
+
+    with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        run(True)
+    padded, folded = (run(fold, remove_unused_columns=False) for fold in (False, True))
+    assert folded == pytest.approx(padded, rel=1e-4) and folded[-1] < folded[0] - 0.1
+
+
 def test_one_line_is_what_transformers_flattening_collator_gives(transformers):
-    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     for samples in (list(Rows(columns())), [{"input_ids": row.tolist()} for row in ROWS]):
         batch, want = CausalLM(packed=True)(samples), flatten(samples)
+        want["seq_idx"] += want["seq_idx"] >= LENGTHS.index(0)  # it does not number an empty row
         assert_same({name: batch.pop(name) for name in want}, want)
         assert batch == {"use_cache": False}
 
@@ -107,7 +155,8 @@ def test_the_flash_arguments_cut_all_lines_into_rows_and_padding(strategy, colla
         bounds, ids = batch["cu_seq_lens_q"].tolist(), batch["input_ids"].flatten().tolist()
         pieces = [ids[start:stop] for start, stop in pairwise(bounds)]
         want = [ROWS[row][: collate.max_length].tolist() for row in rows if LENGTHS[row]]
-        assert [piece for piece in pieces if set(piece) != {collate.pad_id}] == want
+        in_order = sorted if collate.fold else list
+        assert in_order(piece for piece in pieces if set(piece) != {collate.pad_id}) == in_order(want)
         assert (bounds[0], bounds[-1]) == (0, len(ids))
         assert batch["max_length_q"] == batch["max_length_k"] == max(map(len, pieces))
         assert_same(batch["cu_seq_lens_k"], batch["cu_seq_lens_q"])
@@ -134,7 +183,7 @@ def attend_by_the_flash_arguments(module, query, key, value, attention_mask, sca
         pytest.param("flash_attention_2", "cuda", marks=pytest.mark.gpu),
     ],
 )
-@pytest.mark.parametrize("name", ["one line", "one line, cut and rounded", "several packs"])
+@pytest.mark.parametrize("name", ["one line", "one line, cut and rounded", "several packs", "folded"])
 def test_flash_attention_keeps_the_rows_apart(transformers, attention, device, name):
     if attention == "flash_attention_2":
         pytest.importorskip("flash_attn")
@@ -242,6 +291,8 @@ def test_bad_rows_are_refused(data, message, packed):
         (lambda: CausalLM(None), "any id will do"),
         (lambda: CausalLM(-1), "pad_id"),
         (lambda: CausalLM(packed="no"), "packed"),
+        (lambda: CausalLM(packed=True, fold=True), "Leave packed out"),
+        (lambda: CausalLM(learn=True), "name of a field"),
         (lambda: TensorLoader(columns(), Packing(16), collate=CausalLM(packed=False)), "would pad each row"),
         (lambda: TensorLoader(columns(), Packing(20), collate=CausalLM(round_to=8)), "no multiple"),
         (lambda: TensorLoader(columns(), Packing(8), collate=CausalLM(), keys=[1] * 12), r"CausalLM\(max_length=8\)"),

@@ -4,3 +4,5 @@ pad_id: 0
 max_length: null  # longer rows are truncated
 round_to: null
 packed: null  # null: rows lie end to end under data/sampler=packing only
+fold: false  # true: several rows to a line, under any sampler
+learn: null  # the name of a field of 0 and 1 that marks the tokens to train on

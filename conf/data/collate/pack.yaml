@@ -6,3 +6,4 @@ position_ids: position_ids
 segment_ids: segment_ids
 blank_first: false
 dtype: null
+fold: false  # true: lines as wide as the longest row, under any sampler

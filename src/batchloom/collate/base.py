@@ -96,11 +96,13 @@ def share(batch: Any) -> Any:
 class Sizing(NamedTuple):
     """How much room a collate gives to the sequences of a field."""
 
-    padded: bool | None = None  # True: each row as much as the longest. False: end to end. None: unknown.
+    padded: bool | None = None  # True: each row up to as much as the longest. False: end to end. None: unknown.
     axes: tuple[int, ...] | None = None  # the axes of a row that are its sequence, if named; else the first is
     max_length: int | None = None  # each row is cut to this length,
     round_to: int | None = None  # and then padded to a multiple of this
     blank_first: bool = False  # whether a label at the first position of a row is never predicted
+    # If rows are folded: from their lengths, and batches' bounds among them, to each batch's positions. It pickles.
+    fold_sizes: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
 
 class Collate(Options, ABC):
@@ -145,6 +147,10 @@ class Collate(Options, ABC):
     def with_pack_length(self, length: int | None) -> Self:
         """Return the collate for a strategy that fills packs of `length` or, with None, no packs. It may refuse."""
         return self
+
+    def reads(self, names: Sequence[Any]) -> Sequence[Any] | None:
+        """Return those of the data's top-level columns that it reads, or None for all. It may refuse the names."""
+        return None
 
     def split(self, samples: Sequence[Any], path: tree.Path = ()) -> dict[tree.Path, Field]:
         """Return the fields that it reads from these samples. Their `axes`, `extents` and `lengths` follow `sizing`."""
@@ -213,6 +219,10 @@ class BuiltIn(Collate):
     @cached_property
     def _said(self) -> set[str]:
         return set()
+
+    def in_place_of(self, other: "BuiltIn") -> Self:
+        """Return a copy that repeats none of the other's warnings."""
+        return self.replace(_said=other._said)
 
     def warn_once(self, message: str) -> None:
         """Warn of what any batch may show, but not again for the next."""

@@ -19,20 +19,24 @@ from batchloom.columns.samples import concatenate
 from batchloom.sampling.packing import MAX_PACK_LENGTH
 from batchloom.sampling.strategies import size
 
+_NO_LENGTH = "Pack has no length. Give it one, or fold=True, or use it in a loader with the Packing strategy."
+
 
 class Pack(SequenceCollate):
-    """Lay the rows, in order, into packs of one length. Fields that are no sequences keep one entry per row.
+    """Lay several rows into each line of a batch. Fields that are no sequences keep one entry per row.
 
     A model must be told where the rows are, or they attend to each other. For one of transformers, use `CausalLM`.
 
     Args:
-        length: The positions in a pack. Leave it out in a loader with `Packing`.
+        length: The positions in a pack, which takes the rows in order. Leave it out with `Packing` or `fold`.
         val: The number that pads each pack's end, by default 0.
         position_ids: The name of a new field that counts from 0 in each row, or None for no such field.
         segment_ids: The name of a new field that is 1 + the row's number in the batch and 0 at padding, or None.
         blank_first: Puts `val` at each row's first position. A causal model must not learn that label from the row
             before.
         dtype: A torch or numpy dtype, or its name, to convert the sequences to. It must hold their values.
+        fold: Lays the rows of any batch into as few lines as best fit finds, each as wide as the longest row. With a
+            `length`, a batch whose packs are smaller than that stays packed.
 
     >>> {name: field.tolist() for name, field in Pack(4)([{"ids": [7, 8]}, {"ids": [9]}]).items()}
     {'ids': [[7, 8, 9, 0]], 'position_ids': [[0, 1, 0, 0]], 'segment_ids': [[1, 1, 2, 0]]}
@@ -47,6 +51,7 @@ class Pack(SequenceCollate):
         segment_ids: str | None = "segment_ids",
         blank_first: bool = False,
         dtype: DType | None = None,
+        fold: bool = False,
     ) -> None:
         self.length = None if length is None else size("length", length, MAX_PACK_LENGTH)
         self.val = check_val(val)
@@ -56,29 +61,35 @@ class Pack(SequenceCollate):
             raise ValueError(f"position_ids and segment_ids are both named {segment_ids!r}. Give each its own name.")
         self.blank_first = flag("blank_first", blank_first)
         self.dtype = parse_dtype(dtype)
+        self.fold = flag("fold", fold)
         if self.dtype is not None:
             fill_value(self.val, self.dtype, "Pack")
 
     @property
+    def _arrangement(self) -> Arrangement:
+        return Arrangement("folded" if self.fold else "packed", pack_length=self.length or 0)
+
+    @property
     def sizing(self) -> Sizing:
-        return Sizing(padded=False, blank_first=self.blank_first)
+        fold_sizes = self._arrangement.sizes if self.fold else None
+        return Sizing(self.fold and self.length is None, blank_first=self.blank_first, fold_sizes=fold_sizes)
 
     def with_pack_length(self, length: int | None) -> Self:
-        if length is None and self.length is None:
-            raise ValueError("Pack has no length. Give it one, or use it with the Packing strategy.")
+        if length is None and self.length is None and not self.fold:
+            raise ValueError(_NO_LENGTH)
         if length is not None and self.length not in (None, length):
             raise ValueError(f"Packing plans packs of {length}, but Pack has length={self.length}. Leave Pack's out.")
         return self.replace(length=length or self.length)
 
-    def _arrangement(self, lengths: np.ndarray, where: str) -> Arrangement:
-        if self.length is None:
-            raise ValueError("Pack has no length. Give one, or use it in a loader with the Packing strategy.")
-        if lengths.max() > self.length:
+    def _checked(self, lengths: np.ndarray, where: str) -> Arrangement:
+        if self.length is None and not self.fold:
+            raise ValueError(_NO_LENGTH)
+        if self.length is not None and lengths.max() > self.length:
             raise ValueError(
                 f"Row {lengths.argmax()} of {where} has {lengths.max()} positions, so it cannot fit in packs of "
                 f"{self.length}. Raise the length to at least {lengths.max()}, or load with Packing(overflow=...)."
             )
-        return Arrangement("packed", pack_length=self.length)
+        return self._arrangement
 
     @property
     def _ids(self) -> list[tuple[str, Numbering]]:
@@ -87,7 +98,7 @@ class Pack(SequenceCollate):
 
     def join_field(self, field: Field) -> Part:
         values, lengths = concatenate(field.items, field.where, self.dtype)
-        arrangement = self._arrangement(lengths, field.where)
+        arrangement = self._checked(lengths, field.where)
         values, layout = cast(values, self.dtype or values.dtype, field.where), arrangement.place(lengths)
         copier = Copier([values], fill_value(self.val, values.dtype, field.where))
         [batch] = copied(copier, lengths.cumsum() - lengths, layout.without_firsts() if self.blank_first else layout)
@@ -98,7 +109,7 @@ class Pack(SequenceCollate):
         return Part(batch, tuple(siblings))
 
     def read_column(self, column: Column, path: tree.Path) -> Part:
-        arrangement = self._arrangement(lengths := column.row_lengths(), tree.name(path))
+        arrangement = self._checked(lengths := column.row_lengths(), tree.name(path))
 
         def sibling(name: str, number: Numbering) -> Sibling:
             read: Reader = partial(gather_numbers, column, arrangement=arrangement, number=number)

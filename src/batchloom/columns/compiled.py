@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 _NAME = "batchloom.columns.kernel"
-_VERSION = 3
+_VERSION = 4
 
 
 def _load() -> Any:

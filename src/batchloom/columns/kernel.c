@@ -1,4 +1,5 @@
-/* The compiled gather: it copies spans of bytes and fills the gaps between them. copier.py has its portable twin.
+/* The compiled gather: it copies spans of bytes and fills the gaps between them. copier.py has its portable twin,
+ * and layout.py that of the best fit.
  *
  * Nothing that Python passes is trusted. Each offset is read once and checked against its buffer before it is used.
  * Offsets count positions, each of `width` bytes; column.py says what a position is.
@@ -20,7 +21,7 @@
 #undef MIN
 #define MIN(one, other) ((one) < (other) ? (one) : (other))
 
-#define VERSION 3       /* raised, here and in compiled.py, when a function is added or changed */
+#define VERSION 4       /* raised, here and in compiled.py, when a function is added or changed */
 #define SOURCE "batchloom.source"
 #define BLOCK 1024      /* rows whose addresses are found before any of them is copied */
 #define AHEAD 16        /* rows that are requested from memory before they are needed */
@@ -408,6 +409,81 @@ static PyObject *locate(PyObject *module, PyObject *arguments)
     return result;
 }
 
+typedef struct {
+    int64_t room, line;
+} Line;
+
+/* Return the place of the first of these lines, sorted by room and then by number, that is not before `key`. */
+INLINE int64_t search(const Line *lines, int64_t count, Line key)
+{
+    int64_t low = 0;
+    while (low < count) {
+        const int64_t middle = (low + count) / 2;
+        if (lines[middle].room < key.room || (lines[middle].room == key.room && lines[middle].line < key.line))
+            low = middle + 1;
+        else
+            count = middle;
+    }
+    return low;
+}
+
+/* Put each row into the fullest line that has room for it. Return the number of lines, or 0 if a row fits in none. */
+static int64_t fit_batch(const int64_t *lengths, int64_t rows, int64_t width, int64_t *places, Line *lines)
+{
+    int64_t count = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t length = lengths[row];
+        if (length < 0 || length > width)
+            return 0;
+        const int64_t from = search(lines, count, (Line){length, 0});
+        if (from == count) {
+            lines[from] = (Line){width, count};
+            count++;
+        }
+        const Line left = {lines[from].room - length, lines[from].line};
+        places[row] = left.line * width + width - lines[from].room;
+        const int64_t to = search(lines, from, left);
+        memmove(lines + to + 1, lines + to, (size_t)(from - to) * sizeof(Line));
+        lines[to] = left;
+    }
+    return count;
+}
+
+static PyObject *fit(PyObject *module, PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer places, counts, lengths, bounds, widths;
+    Line *lines = NULL;
+    int failed = 0;
+    if (!PyArg_ParseTuple(arguments, "w*w*y*y*y*", &places, &counts, &lengths, &bounds, &widths))
+        return NULL;
+    const Py_ssize_t rows = lengths.len / 8, batches = widths.len / 8;
+    if (holds_integers(&places, rows) && holds_integers(&lengths, rows) && holds_integers(&counts, batches) &&
+        holds_integers(&widths, batches) && holds_integers(&bounds, batches + 1) &&
+        ((lines = PyMem_Malloc((size_t)rows * sizeof(Line))) != NULL || PyErr_NoMemory())) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t batch = 0; batch < batches && !failed; batch++) {
+            const int64_t first = ((int64_t *)bounds.buf)[batch], stop = ((int64_t *)bounds.buf)[batch + 1];
+            const int64_t width = ((int64_t *)widths.buf)[batch];
+            int64_t count = 0;
+            if (0 <= first && first < stop && stop <= rows && width <= INT64_MAX / rows)
+                count = fit_batch((int64_t *)lengths.buf + first, stop - first, width, (int64_t *)places.buf + first,
+                                  lines);
+            ((int64_t *)counts.buf)[batch] = count;
+            failed = count == 0;
+        }
+        Py_END_ALLOW_THREADS
+        result = failed ? outside() : Py_NewRef(Py_None);
+    }
+    PyMem_Free(lines);
+    PyBuffer_Release(&places);
+    PyBuffer_Release(&counts);
+    PyBuffer_Release(&lengths);
+    PyBuffer_Release(&bounds);
+    PyBuffer_Release(&widths);
+    return result;
+}
+
 static PyMethodDef functions[] = {
     {"hold", hold, METH_VARARGS,
      "hold(parts, width): return a source over a tuple of contiguous buffers, with positions of `width` bytes."},
@@ -419,6 +495,8 @@ static PyMethodDef functions[] = {
      "count(out, firsts, lengths, targets, rising): write runs of int64 at their targets, and zero the rest."},
     {"locate", locate, METH_VARARGS,
      "locate(out, offsets, rows): write each row's start, and then each row's length."},
+    {"fit", fit, METH_VARARGS,
+     "fit(places, counts, lengths, bounds, widths): lay each batch's rows, in order, into its lines by best fit."},
     {NULL, NULL, 0, NULL},
 };
 

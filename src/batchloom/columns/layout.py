@@ -6,6 +6,7 @@ its own, which still keeps the chunk alive. Whatever numpy cannot view goes thro
 """
 
 import math
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise, repeat, starmap
@@ -14,9 +15,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from batchloom._spans import group_runs, offsets_of, positions, round_up
+from batchloom._spans import group_runs, offsets_of, positions, round_up, runs_in_blocks
+from batchloom.columns import compiled
 from batchloom.columns.arrays import Array
 
 CHUNK_BYTES = 256 * 1024
@@ -78,6 +81,15 @@ class Layout(NamedTuple):
         skipped = first if self.skipped is None else self.skipped + first
         return Layout(self.bounds, self.shapes, self.targets + first, self.lengths - first, skipped)
 
+    def split(self, counts: np.ndarray, lengths: np.ndarray) -> "Layout":
+        """Return the layout of pieces. Each row has its `counts` of them, whose `lengths` add up to its own."""
+        firsts, offsets = offsets_of(counts), offsets_of(lengths)
+        skipped = np.zeros_like(counts) if self.skipped is None else self.skipped
+        starts, kept = offsets[:-1] - (offsets[firsts[:-1]] + skipped).repeat(counts), self.lengths.repeat(counts)
+        starts, stops = starts.clip(0, kept), (starts + lengths).clip(0, kept)
+        targets, skipped = self.targets.repeat(counts) + starts, skipped.repeat(counts) + starts
+        return Layout(firsts[self.bounds], self.shapes, targets, stops - starts, skipped)
+
     def row_numbers(self, first: int) -> np.ndarray:
         """Number each batch's rows, from `first` on."""
         return positions(first, self.bounds[1:] - self.bounds[:-1])
@@ -106,10 +118,11 @@ class Arrangement(NamedTuple):
     """How rows are cut and laid in lines.
 
     A "padded" row has a line to itself. "flat" rows lie end to end, and "joined" ones too, as one line. "packed" rows
-    lie in order, each in the next line of `pack_length` as soon as it does not fit.
+    lie in order, each in the next line of `pack_length` as soon as it does not fit. "folded" rows lie by `best_fit`
+    in lines as wide as the longest, unless packs of `pack_length` would be smaller.
     """
 
-    form: Literal["padded", "flat", "joined", "packed"] = "padded"
+    form: Literal["padded", "flat", "joined", "packed", "folded"] = "padded"
     round_to: int | None = None  # of a line's width
     max_length: int | None = None
     left: bool = False  # whether a padded row has its padding before it
@@ -127,9 +140,21 @@ class Arrangement(NamedTuple):
         [0, 3, 4, 8]
         """
         kept, bounds = self.kept(lengths), np.array([0, len(lengths)]) if bounds is None else bounds
-        forms = {"padded": self._padded, "flat": self._flat, "joined": self._joined, "packed": self._packed}
-        layout = Layout(bounds, *forms[self.form](kept, bounds), kept)
+        shapes, targets = getattr(self, f"_{self.form}")(kept, bounds)
+        layout = Layout(bounds, shapes, targets, kept)
         return layout.without_firsts() if self.blank_first else layout
+
+    def sizes(self, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """Return the positions of each batch, padding included. Any number of batches takes little memory.
+
+        >>> Arrangement("folded").sizes(np.array([1, 4, 2, 3, 5]), np.array([0, 4, 5])).tolist()
+        [12, 5]
+        """
+        sizes, bounds = np.empty(len(bounds) - 1, np.int64), np.asarray(bounds, np.int64)
+        for first, stop in runs_in_blocks(bounds):
+            own = np.asarray(lengths[bounds[first] : bounds[stop]], np.int64)
+            sizes[first:stop] = self.place(own, bounds[first : stop + 1] - bounds[first]).shapes.prod(1)
+        return sizes
 
     def _widths(self, needed: np.ndarray) -> np.ndarray:
         return round_up(np.maximum(needed, self.least), self.round_to)
@@ -165,6 +190,17 @@ class Arrangement(NamedTuple):
         counts = np.diff(firsts.searchsorted(bounds))
         return np.array([counts, np.full_like(counts, width)]).T, offsets[:-1] + shifts[opens_pack.cumsum() - 1]
 
+    def _folded(self, lengths: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, widths = bounds[1:] - bounds[:-1], self._widths(np.maximum.reduceat(lengths, bounds[:-1]))
+        places, lines = best_fit(lengths, widths, bounds)
+        shapes = np.array([lines, widths]).T
+        if self.pack_length:  # the packs are a limit that the user has set
+            packs, targets = self._packed(lengths, bounds)
+            smaller = (sizes := packs.prod(1)) < lines * widths
+            places = np.where(smaller.repeat(rows), targets - offsets_of(sizes)[:-1].repeat(rows), places)
+            shapes[smaller] = packs[smaller]
+        return shapes, places + offsets_of(shapes.prod(1))[:-1].repeat(rows)
+
     # For one padded batch, without a layout.
 
     def width(self, kept: np.ndarray) -> int:
@@ -181,6 +217,43 @@ class Arrangement(NamedTuple):
 
 
 PADDED, FLAT = Arrangement("padded"), Arrangement("flat")
+
+
+def best_fit(lengths: ArrayLike, widths: ArrayLike, bounds: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Lay rows into lines: longest first, each into the fullest line that has room for it, or else into a new one.
+
+    The rows are one batch with one width or, with `bounds` among them, several batches with a width each. Return where
+    each row starts in its flattened batch, and the lines of each batch. Ties go to the earlier row and line.
+
+    >>> best_fit([1, 4, 2, 3], 4)
+    (array([7, 0, 8, 4]), array([3]))
+    """
+    lengths, widths = np.asarray(lengths, np.int64), np.array(widths, np.int64, ndmin=1)
+    bounds = np.ascontiguousarray([0, len(lengths)] if bounds is None else bounds, np.int64)
+    rows = bounds[1:] - bounds[:-1]
+    if (too_long := lengths > widths.repeat(rows)).any():
+        raise ValueError(f"A row has {lengths[too_long][0]} positions, so it fits in no line.")
+    order = ((widths + 1).cumsum().repeat(rows) - lengths).argsort(kind="stable")
+    found, places, lines = np.empty_like(lengths), np.empty_like(lengths), np.empty_like(widths)
+    if compiled.kernel is not None:
+        compiled.kernel.fit(found, lines, lengths[order], bounds, widths)
+    else:
+        longest_first = lengths[order].tolist()
+        for batch, (width, (first, stop)) in enumerate(zip(widths.tolist(), pairwise(bounds.tolist()), strict=True)):
+            found[first:stop], lines[batch] = _fit(longest_first[first:stop], width)
+    places[order] = found
+    return places, lines
+
+
+def _fit(lengths: list[int], width: int) -> tuple[list[int], int]:
+    lines: list[int] = []  # of each, its room times `most` plus its number, in order
+    places, most = [], len(lengths)
+    for length in lengths:
+        at = bisect_left(lines, length * most)
+        room, line = divmod(lines.pop(at), most) if at < len(lines) else (width, len(lines))
+        places.append(line * width + width - room)
+        insort(lines, (room - length) * most + line)
+    return places, len(lines)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,9 @@
 """Trees of columns: seen as rows, converted as every loader does it, and moved to a device."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +16,7 @@ from batchloom.columns.arrays import Array, blocks, microseconds, own_tensor, re
 from batchloom.columns.column import Column, Spans, as_column, as_listed, is_text, text_column
 from batchloom.columns.gather import row_blocks
 from batchloom.columns.ragged import Ragged
-from batchloom.columns.tables import from_foreign, is_foreign, warn_of_other_order
+from batchloom.columns.tables import column_names, from_foreign, is_foreign, warn_of_other_order
 
 # A column; columns with equally many rows, in any containers; or a Hugging Face dataset, Arrow table or frame.
 Data: TypeAlias = Any
@@ -73,6 +75,32 @@ class Rows:
     def __getitem__(self, index: int) -> Any:
         row = operator.index(index)
         return tree.fold(self.data, lambda leaf, path: as_column(leaf).row(row))
+
+
+class SomeRows(Rows):
+    """The rows of a table or a mapping, whose `data` has only the columns `names`. A sample is one of `whole`."""
+
+    def __init__(self, table: Data, names: Sequence[Any]) -> None:
+        super().__init__(_only(table, names))
+        self._table = table
+
+    @cached_property
+    def whole(self) -> Rows:
+        """The rows with every column that can be converted."""
+        columns = {}
+        for name in column_names(self._table) or ():
+            with suppress(TypeError, ValueError):
+                column = {name: self.data[name]} if name in self.data else _only(self._table, [name])
+                if common_length(column) == len(self):
+                    columns.update(column)
+        return Rows(columns)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.whole[index]
+
+
+def _only(table: Data, names: Sequence[Any]) -> dict[Any, Any]:
+    return from_foreign(table, (), names) if is_foreign(table) else usable({name: table[name] for name in names})
 
 
 def usable(data: Any, path: tree.Path = ()) -> Any:

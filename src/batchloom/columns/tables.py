@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,11 +73,20 @@ def from_foreign(value: Any, path: tree.Path, names: Sequence[Any] | None = None
     if is_a(value, "datasets.Dataset"):
         return _from_dataset(value, path, names)
     if is_a(value, *_TABLES):
-        available = value.schema.names if is_a(value, "pyarrow.Table", "pyarrow.RecordBatch") else list(value.columns)
+        available = column_names(value) or []
         return {name: _from_series(value[name], tree.below(path, name)) for name in chosen(available, names)}
     if is_a(value, "datasets.Column"):
         return from_foreign(value.source, path, [value.column_name])[value.column_name]
     return _from_series(value, path)
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """Return the names of a table's or a mapping's columns. Anything else, or what is refused whole, gives None."""
+    if is_a(data, "datasets.Dataset"):
+        return None if _reads_its_own_way(data) else _shown(data)
+    if is_a(data, *_TABLES):
+        return data.schema.names if is_a(data, "pyarrow.Table", "pyarrow.RecordBatch") else list(data.columns)
+    return list(data) if isinstance(data, Mapping) and not is_foreign(data) else None
 
 
 def _from_series(series: Any, path: tree.Path) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.loaders.fingerprint import quick_hash
+from batchloom.columns.rows import SomeRows
+from batchloom.loaders.fingerprint import describe_columns, quick_hash
 from batchloom.loaders.record import (
     Change,
     Record,
@@ -51,6 +52,8 @@ def place_of(state: State, subject: Subject) -> Place:
     if not _in_mid_epoch(state):
         return Place(epoch, sampler.steps(epoch) if state["done"] else 0)
     saved, planner = read_record(state["record"], subject), sampler.planner
+    if isinstance(subject.dataset, SomeRows) and saved.get("shapes") != describe_columns(subject.dataset)["shapes"]:
+        subject = subject._replace(dataset=subject.dataset.whole)  # batchloom 0.1 recorded unread columns too
     order, now = saved.pop("order"), make_record(subject) | {"values": quick_hash(subject.dataset, saved["values"])}
     resizable = {"world_size", *subject.resizable, *_following_sizes(saved, now)}
     same_key = _former_key(saved["keys"], subject) if saved["keys"] != now["keys"] else None

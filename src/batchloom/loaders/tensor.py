@@ -12,11 +12,11 @@ from torch.utils.data import Dataset
 
 from batchloom._checks import integer, warn
 from batchloom.collate.base import Collate, Reader
-from batchloom.collate.group import CollateLike
+from batchloom.collate.group import CollateLike, as_collate
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
-from batchloom.columns.rows import Rows, columns_of, columns_to
-from batchloom.columns.tables import is_a, warn_of_other_order
+from batchloom.columns.rows import Rows, SomeRows, columns_of, columns_to
+from batchloom.columns.tables import column_names, is_a, warn_of_other_order
 from batchloom.loaders.base import Loader, SamplerLike, Streamed, Transform, transformed
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.loaders.transfer import Ahead, pin, to_device
@@ -91,7 +91,9 @@ class TensorLoader(Loader):
                 "columns on the host and copy each batch, set prefetch=2."
             )
         super().__init__(
-            data if isinstance(data, Streamed) and isinstance(self, data.loader_class) else Rows(data),
+            data
+            if isinstance(data, Streamed) and isinstance(self, data.loader_class)
+            else _rows(data, sampler, collate),
             sampler,
             shuffle=shuffle,
             seed=seed,
@@ -173,9 +175,8 @@ class TensorLoader(Loader):
         same = list(leaves) == list(self._leaves) and all(leaf is self._leaves[path] for path, leaf in leaves.items())
         # A frame stays the same object when one of its columns is replaced.
         same = same and not any(is_a(leaf, "pandas.DataFrame", "polars.DataFrame") for leaf in leaves.values())
-        values = (
-            hash_values(self.dataset if same else Rows(data)) if scans else object()
-        )  # else shapes are quick to find
+        # Without a scan, shapes are quick to find.
+        values = hash_values(self.dataset if same else _rows(data, None, self.collate)) if scans else object()
         if not same:
             return object(), values
         keys = None if scans else self.survey.with_keys().keys
@@ -226,3 +227,15 @@ class TensorLoader(Loader):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_read", "_passes")}
+
+
+def _rows(data: Columns, sampler: SamplerLike | None, collate: CollateLike | None) -> Rows:
+    """Convert only the columns that the collate reads and the key names. A user's function may read any other."""
+    names = column_names(data)
+    read = None if names is None or collate is None else as_collate(collate).reads(names)
+    if names is None or read is None or len(read) == len(names):
+        return Rows(data)
+    key = sampler.key if isinstance(sampler, Strategy) else None
+    keys = [each for each in (key if isinstance(key, tuple) else [key]) if each is not None]
+    rows = SomeRows(data, [name for name in names if name in read or name in keys])
+    return rows if isinstance(sampler, Strategy) and all(key in names for key in keys) else rows.whole
