@@ -57,7 +57,7 @@ class Options:
         return self
 
 
-def is_built_in(kind: type) -> bool:
+def is_built_in(kind: Any) -> bool:
     return kind.__module__.partition(".")[0] == "batchloom"
 
 

@@ -92,3 +92,14 @@ def test_the_picture_is_drawn(report, text, name, start):
 )
 def test_mistakes_print_their_cause(refusal, table, override, cause):
     assert cause in refusal(main, *(word for word in table if word.startswith("data")), override)
+
+
+def test_folding_stands_beside_the_strategies_and_its_override_trains(train, text, capsys):
+    main(["experiment=sequence"])
+    said = capsys.readouterr().out
+    rows = {line.split("  ")[0]: line.split()[-4] for line in said.splitlines() if line.startswith("standard")}
+    assert float(rows["standard, folded"].rstrip("%")) < float(rows["standard"].rstrip("%")) / 2
+    assert "data/collate=pack data.collate.fold=true" in said
+    assert train(*text, "data/collate=pack", "data.collate.fold=true") == pytest.approx(
+        train(*text, folder="padded"), abs=1e-4
+    )

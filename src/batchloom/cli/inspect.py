@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,18 @@ from batchloom._checks import integer
 from batchloom.cli.build import build_datamodule, build_source, schema_if_any
 from batchloom.cli.console import plain_output, say
 from batchloom.cli.overrides import Config, resolved, run_with_overrides
+from batchloom.collate.pack import Pack
 from batchloom.columns import tree
 from batchloom.columns.column import Column
 from batchloom.columns.rows import ragged_columns
 from batchloom.loaders.base import Loader
 from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
+from batchloom.sampling.strategies import StandardBatches
 from batchloom.sampling.strategy import Setting, Strategy
 from batchloom.sources.base import Source
 
 _KEYS = {"data", "seed", "ranks", "trainer", "plot"}
+_FOLDED = "standard, folded"
 _WITHOUT_PADDING = ("batchloom.Flat", "batchloom.Jagged", "batchloom.Graphs")
 
 
@@ -41,6 +46,11 @@ def _job(settings: DictConfig, folder: Path) -> None:
         say("These rows are not batched by length, so there is no padding to compare.")
     elif _collate(data) in _WITHOUT_PADDING:
         say("The chosen collate pads nothing. The table and the advice are for data/collate=pad.")
+    if _FOLDED in comparison.reports:
+        say(
+            "Folding keeps the standard batches, in fewer lines: data/collate=folded for a causal language model,\n"
+            "and data/collate=pack data.collate.fold=true for others."
+        )
     if comparison.recommended == chosen:
         say(f"Recommended: data/sampler={chosen}, as it is set now.")
     else:
@@ -71,16 +81,23 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     else:
         counts_rows = strategy.sizes == ("batch_size",)
         batch_size = strategy.batch_size if counts_rows else round(sampler.report().mean_batch)
-    return compare_strategies(
+    compare = partial(
+        compare_strategies,
         rows if keys is None else keys,
         batch_size,
-        strategies=strategies | {chosen: strategy},
         labels=_labels(source),
         weights=None if planner.weights is None else planner.weights[:rows],  # without those of further pieces
         replacement=planner.replacement,
         seed=sampler.seed,
         world_size=ranks,
     )
+    comparison = compare(strategies=strategies | {chosen: strategy})
+    if comparison.lengths is None or not _are_aligned(list(ragged.values())) or keys is None or keys.ndim > 1:
+        return comparison
+    # Folding is no sampler, so it is shown beside them and left out of the recommendation.
+    folding = Setting(fold_sizes=loader.collate.sizing.fold_sizes or Pack(fold=True).sizing.fold_sizes)
+    folded = dict.fromkeys(comparison.strategies) | {"standard": StandardBatches(batch_size).bind(folding)}
+    return replace(comparison, reports=comparison.reports | {_FOLDED: compare(strategies=folded).reports["standard"]})
 
 
 def _keys(loader: Loader, ragged: Mapping[tree.Path, Column]) -> np.ndarray | None:
@@ -95,9 +112,12 @@ def _collate(data: Config) -> str | None:
     return (data.get("collate") or {}).get("_target_")
 
 
+def _are_aligned(ragged: Sequence[Column]) -> bool:
+    return all(np.array_equal(column.row_lengths(), ragged[0].row_lengths()) for column in ragged[1:])
+
+
 def _can_pack(data: Config, ragged: Sequence[Column]) -> bool:
-    aligned = all(np.array_equal(column.row_lengths(), ragged[0].row_lengths()) for column in ragged[1:])
-    return aligned and _collate(data) in (None, "batchloom.CausalLM")
+    return _are_aligned(ragged) and _collate(data) in (None, "batchloom.CausalLM")
 
 
 def _labels(source: Source) -> Any:

@@ -98,6 +98,7 @@ class Loader(ABC):
             weights = checked_weights(weights, len(dataset))[self.pieces.rows]
         counted = len(dataset) if planned is None else planned
         self.sampler = PlanSampler(strategy, counted, shuffle=shuffle, weights=weights, replacement=replacement, **job)
+        self.sampler.boxes = None if self.pieces else rules.boxes_of(self.shapes, self.collate)
 
     def _find_shapes(self, strategy: Strategy, given: PerRow | None) -> Shapes:
         """Read no more than the strategy and the collate call for."""

@@ -1,14 +1,18 @@
 """`Shapes`: what the data showed of its fields, and the rules by which a strategy and a collate are fitted to that."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from batchloom._spans import round_up
 from batchloom.collate.base import Collate, Sizing
 from batchloom.columns import tree
 from batchloom.sampling.keys import Key
+from batchloom.sampling.plan import Plan
 from batchloom.sampling.strategy import Multiple, Pieces, Setting, Strategy
 
 _SPREAD_ROWS = 64
@@ -21,6 +25,7 @@ class Shape(NamedTuple):
     sizes: tuple[int | None, ...]  # of each axis of a row, or None where rows differ
     axes: tuple[int, ...]  # those that the collate takes for the sequence
     lengths: np.ndarray  # the positions along them in each of `rows`, or -1 where a row has none
+    extents: np.ndarray | None = None  # the size of each axis in each of `rows`, if a later one varies
     rows: np.ndarray | None = None  # those that were seen, rising; None for all
 
     @property
@@ -192,7 +197,37 @@ def _setting_of(shapes: Shapes, strategy: Strategy, collate: Collate) -> Setting
     if any(part.sizing.round_to for part in parts):
         each = [_multiple_of(measure, strategy, collate) for measure in shapes.measures]
         round_to = np.array([multiple or 1 for multiple in each]) if len(each) > 1 else next(iter(each), None)
-    return Setting(padded, round_to)
+    folds = [part.sizing.fold_sizes for part in collate.parts(measured) if part.sizing.fold_sizes]
+    # Keys in another unit say nothing of how rows fit into lines.
+    if not folds or len(shapes.measures) != 1 or not _are_positions(shapes, strategy):
+        return Setting(padded, round_to)
+    return Setting(padded=False, round_to=round_to, fold_sizes=folds[0])
+
+
+def _are_positions(shapes: Shapes, strategy: Strategy) -> bool:
+    """Ready-made keys of a dataset that was not read are taken at their word."""
+    [measure] = shapes.measures
+    return (
+        bool(measure.paths) if shapes.fields else strategy.key_kind != "category" and measure.values.dtype.kind == "i"
+    )
+
+
+def boxes_of(shapes: Shapes, collate: Collate) -> Callable[[Plan], tuple[float, float]] | None:
+    """Return what counts a plan's positions, all and real, if the first field that varies does so on a later axis."""
+    path = next((path for path, shape in shapes.fields.items() if None in shape.sizes and shape.kind != "text"), None)
+    if path is None or None not in shapes.fields[path].sizes[1:]:
+        return None
+    return partial(_in_boxes, shapes.fields[path], sizing_of(collate, path))
+
+
+def _in_boxes(shape: Shape, sizing: Sizing, plan: Plan) -> tuple[float, float]:
+    if shape.extents is None or shape.rows is not None:
+        return math.nan, math.nan
+    named, varying = np.isin(range(len(shape.sizes)), shape.axes), np.equal(shape.sizes, None)  # type: ignore[call-overload]
+    extents = np.where(named, shape.extents.clip(max=sizing.max_length or shape.extents.max()), shape.extents)
+    multiples = np.where(named | (varying & (sizing.axes is None)), sizing.round_to or 1, 1)
+    boxes = round_up(plan.maxima(extents), multiples)
+    return (plan.sizes * boxes.prod(1, float)).sum(), extents[plan.order].prod(1, float).sum()
 
 
 def _measured(shapes: Shapes) -> tree.Path | None:

@@ -114,7 +114,9 @@ class Survey(NamedTuple):
         for path, shape in fields.items():
             plain = len(path) == 1 and shape.sizes and shape.axes in ((), (0,))
             if plain and (lengths := stored_keys(self.dataset, path[0])) is not None:
-                fields[path] = shape._replace(sizes=(_size(lengths), *shape.sizes[1:]), lengths=lengths, rows=None)
+                fields[path] = shape._replace(
+                    sizes=(_size(lengths), *shape.sizes[1:]), lengths=lengths, extents=None, rows=None
+                )
         paths = [default_field(fields, self._names_axes)] if self.key is None else [(name,) for name in names]
         if any(
             path is None or (path in fields and fields[path].sizes and fields[path].rows is not None) for path in paths
@@ -209,7 +211,7 @@ def _of_field(field: Field) -> Shape:
         return Shape("text" if field.is_text else "list", (_size(lengths),), field.axes, lengths)
     first = field.shapes[:, 0]
     filled = field.shapes[first > 0] if first.any() else field.shapes  # an empty row says nothing of its later axes
-    return Shape("list", (_size(first), *map(_size, filled.T[1:])), field.axes, lengths)
+    return Shape("list", (_size(first), *map(_size, filled.T[1:])), field.axes, lengths, _narrow(field.shapes))
 
 
 def _joined(blocks: list[_Block], path: tree.Path) -> Shape:
@@ -225,4 +227,8 @@ def _joined(blocks: list[_Block], path: tree.Path) -> Shape:
         for axis in range(len(model.sizes))
     ]
     sizes = tuple(seen.pop() if len(seen) == 1 else None for seen in found)
-    return Shape(model.kind, sizes, model.axes, np.concatenate(each))
+    lengths, extents = np.concatenate(each), [shape.extents for shape in shapes if shape.extents is not None]
+    is_whole = sum(len(part) for part in extents if part.shape[1] == len(sizes)) == len(lengths)
+    return Shape(
+        model.kind, sizes, model.axes, lengths, np.concatenate(extents) if is_whole and None in sizes[1:] else None
+    )

@@ -1,7 +1,7 @@
 """`PlanSampler`: the public face of a planner and a cursor."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -38,6 +38,9 @@ class PlanSampler(Sampler[list[int]]):
     >>> list(PlanSampler(StandardBatches(2), 5))
     [[0, 1], [2, 3], [4]]
     """
+
+    # Counts a plan's positions, and the real ones, where a loader has seen that one length a row does not tell them.
+    boxes: Callable[[Plan], tuple[float, float]] | None = None
 
     def __init__(
         self,
@@ -126,7 +129,10 @@ class PlanSampler(Sampler[list[int]]):
     def report(self, epoch: int = 0) -> PlanReport:
         """Return an epoch's batch sizes, padding and idle share, and the rows that it drops or repeats."""
         plan, planner = self.plan(epoch), self.planner
-        return summary(plan.sizes, planner.costs(plan), planner.totals(plan), planner.rows, self.world_size)
+        totals = planner.totals(plan)
+        if self.boxes is not None:
+            totals[1:3] = self.boxes(plan)
+        return summary(plan.sizes, planner.costs(plan), totals, planner.rows, self.world_size)
 
     def rows_of(self, plan: Plan, epoch: int) -> Plan:
         """Return some of the planner's batches of an epoch as row numbers."""

@@ -95,7 +95,12 @@ class Planner:
         return last[1]
 
     def costs(self, plan: Plan) -> np.ndarray:
-        return plan.sizes if self.lengths is None else self.strategy.costs(plan, self.lengths)
+        if (lengths := self.lengths) is None:
+            return plan.sizes
+        folded = self.strategy.folded(plan, lengths)
+        return (
+            self.strategy.costs(plan, lengths) if folded is None else self.strategy.folded_costs(plan, lengths, folded)
+        )
 
     def totals(self, plan: Plan) -> np.ndarray:
         """Return a plan's distinct rows, its positions, those of them that are real, and those that are cut off."""
@@ -104,7 +109,9 @@ class Planner:
             return np.array([distinct, np.nan, np.nan, 0])
         lost = 0 if self.lost is None else self.lost[plan.order].sum()
         real = self.strategy.kept(lengths)[plan.order].sum()
-        return np.array([distinct, self.strategy.positions(plan, lengths).sum(), real, lost], np.float64)
+        folded = self.strategy.folded(plan, lengths)
+        positions = self.strategy.positions(plan, lengths) if folded is None else folded
+        return np.array([distinct, positions.sum(), real, lost], np.float64)
 
     def resized(self, leg: Leg) -> "Planner":
         """Return the planner that an earlier leg had."""
@@ -271,7 +278,7 @@ def _unseen(rest: Plan, seen: np.ndarray) -> Plan:
 
 @dataclass(frozen=True)
 class PlanReport:
-    """One epoch over all ranks. A batch's cost is its padded size or, where keys are not lengths, its rows."""
+    """One epoch over all ranks. A batch's cost is its size with padding or, where keys are not lengths, its rows."""
 
     batches: int
     steps: int

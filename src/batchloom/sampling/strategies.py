@@ -288,9 +288,14 @@ class TokenBudget(_ByLength):
     def positions(self, plan: Plan, lengths: np.ndarray) -> np.ndarray:
         return plan.sizes * row_totals(self._rounded(plan.maxima(lengths)))
 
+    def folded_costs(self, plan: Plan, lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        if self.quadratic is None:
+            return super().folded_costs(plan, lengths, sizes)
+        return sizes * (1 + self._rounded(plan.maxima(lengths)) / self.quadratic)  # attention spans a whole line
+
     def bind(self, setting: Setting) -> Self:
-        if setting.round_to is None:
-            return self
-        multiple = np.lcm(self.round_to or 1, setting.round_to)
+        multiple = None if setting.round_to is None else np.lcm(self.round_to or 1, setting.round_to)
+        if multiple is None or multiple.ndim:
+            return super().bind(setting._replace(round_to=multiple))
         # One multiple becomes the option, which is how checkpoints hold it.
-        return self.replace(_multiple=multiple) if multiple.ndim else self.replace(round_to=int(multiple))
+        return super().bind(setting._replace(round_to=None)).replace(round_to=int(multiple))

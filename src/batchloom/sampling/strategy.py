@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import torch
 
-from batchloom._options import Options
+from batchloom._options import Options, is_built_in
 from batchloom._spans import round_up
 from batchloom.sampling.keys import Key, as_keys
 from batchloom.sampling.plan import Plan, checked_plan
@@ -15,6 +15,8 @@ from batchloom.sampling.randomness import Seeded, Stream, derive_seed
 
 Rng = np.random.Generator
 Multiple = int | np.ndarray | None  # what lengths are rounded up to: of several lengths a row, a number for each
+# From the lengths of some batches' rows, end to end, and the batches' bounds: the positions of each, once it is folded.
+FoldSizes = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 # What a strategy takes its keys for:
 # - "category": they are only compared for equality, so no collate changes them.
@@ -29,6 +31,7 @@ class Setting(NamedTuple):
 
     padded: bool | None = None  # whether the field that the keys measure comes out padded
     round_to: Multiple = None
+    fold_sizes: FoldSizes | None = None
     accumulate: int | None = None  # the Trainer's accumulation
     evaluates: bool = False  # whether no row may be lost
     training_batch: Callable[[], tuple[float, float] | None] = lambda: None  # its mean rows and real tokens, if any
@@ -117,6 +120,7 @@ class Strategy(Options):
     keeps_order = False  # whether ranks take its batches as they come, and not by cost
     drops_to_even = False  # whether ranks are evened by leaving batches out, although the strategy itself drops no row
     _multiple: Multiple = None
+    _fold_sizes: FoldSizes | None = None
 
     @property
     def collate_multiple(self) -> Multiple:
@@ -158,6 +162,17 @@ class Strategy(Options):
         """Return how many positions each batch has, padding included."""
         return plan.sizes * row_totals(round_up(plan.maxima(lengths), self._multiple))
 
+    def folded(self, plan: Plan, lengths: np.ndarray) -> np.ndarray | None:
+        """Return what becomes of `positions` if the collate folds."""
+        if self._fold_sizes is None or not len(plan):
+            return None
+        blocks = plan.blocks_of(self.kept(lengths))
+        return np.concatenate([self._fold_sizes(own, np.append(starts, len(own))) for own, starts in blocks])
+
+    def folded_costs(self, plan: Plan, lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Return the costs of batches that fold to these sizes. A user's own `costs` stand."""
+        return sizes if is_built_in(type(self).costs) else self.costs(plan, lengths)
+
     def replan(self, rest: Plan, keys: np.ndarray, job: Job, rng: Rng | None) -> Plan:
         """Return new batches of the rows of `rest`, which may hold a row several times."""
         plan = self.prepare(keys[rest.order], job).plan(None if self.keeps_order else rng)
@@ -165,8 +180,10 @@ class Strategy(Options):
 
     def bind(self, setting: Setting) -> Self:
         """Return the strategy for what `setting` says. It may refuse."""
-        bound = self if setting.round_to is None else self.replace(_multiple=setting.round_to)
-        return bound.replace(drop_last=False) if setting.evaluates and self.drop_last else bound
+        said: dict[str, Any] = {"_multiple": setting.round_to, "_fold_sizes": setting.fold_sizes}
+        said["drop_last"] = False if setting.evaluates and self.drop_last else None
+        changes = {name: value for name, value in said.items() if value is not None}
+        return self.replace(**changes) if changes else self
 
     def with_batch_size(self, batch_size: int) -> Self:
         if "batch_size" not in vars(self):
