@@ -22,6 +22,7 @@ from batchloom.columns.views import concat_rows, take_rows
 from batchloom.columns.windows import Windows
 from batchloom.loaders.dataset import DatasetLoader
 from batchloom.loaders.tensor import TensorLoader
+from batchloom.sampling.classes import ClassBatches
 from batchloom.sampling.global_batches import GlobalBatches
 from batchloom.sampling.keys import balanced_weights
 from batchloom.sampling.packing import Packing
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     __version__: str
 
 pickle_by_public_name(StandardBatches, KeyBuckets, LengthBuckets, TokenBudget, GlobalBatches, Packing, Ragged)
+pickle_by_public_name(ClassBatches)
 pickle_by_public_name(Pad, Stack, Group, Append, AsList, Flat, Jagged, Pack, CausalLM, Graphs, collate_with_padding)
 
 # Loaded on first use, so that `import batchloom` needs torch and numpy only.
@@ -80,6 +82,7 @@ __all__ = [
     "BatchSampler",
     "BucketSampler",
     "CausalLM",
+    "ClassBatches",
     "Collate",
     "Comparison",
     "DatasetDataModule",

@@ -60,6 +60,16 @@ class Plan:
             _copy_runs(source, starts[first:stop], sizes[first:stop], order[bounds[first] : bounds[stop]])
         return Plan(order, bounds)
 
+    def runs_of(self, keys: np.ndarray) -> "Plan":
+        """Return the plan with each batch cut wherever the key changes."""
+        ordered = keys[self.order]
+        return Plan(self.order, np.union1d(self.bounds, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1))
+
+    def joined(self, parts: "Plan") -> "Plan":
+        """Return the batches of `parts`, which lists this plan's batches in the place of rows."""
+        chosen = self.select(parts.order)
+        return Plan(chosen.order, chosen.bounds[parts.bounds])
+
     def skip(self, batches: int) -> "Plan":
         start = self.bounds[batches]
         return Plan(self.order[start:], self.bounds[batches:] - start) if batches else self

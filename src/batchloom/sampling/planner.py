@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchloom._checks import OptionError
 from batchloom._options import describe
 from batchloom._spans import round_up
 from batchloom.sampling.keys import digest
@@ -45,10 +46,19 @@ class Planner:
     cuts_freely: bool = False  # see `Leg`
     _last: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if self.keys is None and (self.strategy.group_size or 1) > 1:  # only the planner of windows lacks such keys
+            raise OptionError(
+                f"Shards are planned a window at a time, so {describe(self.strategy)} could not keep its groups: a "
+                "class's rows lie in many windows, and batches are cut to even the ranks. Give it rows=1, or give the "
+                "data as columns, such as a table or a store from save_columns.",
+                "rows",
+            )
+
     @cached_property
     def lengths(self) -> np.ndarray | None:
         """The keys, if they can be taken for lengths."""
-        keys = self.keys
+        keys = None if self.strategy.group_size else self.keys
         return None if keys is None or keys.dtype == object or keys.min() < 0 else keys
 
     @cached_property
@@ -77,8 +87,8 @@ class Planner:
 
     @cached_property
     def first_count(self) -> int:
-        uncut = self.grouping.batches
-        return len(self.plan(0)) if uncut is None else self.at_least_one_step(self.even_count(uncut, self.rows), uncut)
+        uncut, parts = self.grouping.batches, self.grouping.groups or self.rows
+        return len(self.plan(0)) if uncut is None else self.at_least_one_step(self.even_count(uncut, parts), uncut)
 
     def count(self, epoch: int) -> int:
         """Return the number of an ordinary epoch's batches over all ranks."""
@@ -155,7 +165,8 @@ class Planner:
 
     def caveats_of_strategy(self) -> list[str]:
         """Return those caveats that another strategy might not have."""
-        return (self._caveats_of_rows() if self.weights is None else self._caveats_of_draws()) + self._caveats_of_cuts()
+        of_rows = self._caveats_of_rows() if self.weights is None else self._caveats_of_draws()
+        return of_rows + self._caveats_of_cuts() + self.grouping.caveats()
 
     def _caveats_of_cuts(self) -> list[str]:
         if self.lost is None or self.lengths is None:
@@ -167,23 +178,25 @@ class Planner:
         ]
 
     def _caveats_of_rows(self) -> list[str]:
-        if self.first_count > self.rows and not self.varies:
-            return [self.caveat_of_repeats(self.first_count, self.rows)]
+        if self.first_count > (parts := self.grouping.groups or self.rows) and not self.varies:
+            return [self.caveat_of_repeats(self.first_count, parts)]
         if not self.strategy.drop_last:
             return []
         never = self.grouping.unreachable() if self.shuffle else self.rows - len(self.plan(0).order)
-        cause = "their buckets hold less than one batch" if self.shuffle else "there is no shuffle"
+        small = "classes hold less than one group" if self.strategy.group_size else "buckets hold less than one batch"
+        cause = f"their {small}" if self.shuffle else "there is no shuffle"
         return [f"{never} of {self.rows} rows can never be drawn: drop_last is on, and {cause}."] if never > 0 else []
 
     def caveat_of_repeats(self, count: int, rows: int) -> str:
+        part = "group" if (self.strategy.group_size or 1) > 1 else "row"
         return (
-            f"{count - rows} row(s) are repeated in each epoch, because {rows} rows in batches of one "
+            f"{count - rows} {part}(s) are repeated in each epoch, because {rows} {part}s in batches of one "
             f"cannot give {self.job.world_size} ranks equal steps."
         )
 
     def _caveats_of_draws(self) -> list[str]:
         drawn = len(self.plan(0).order)
-        if not self.replacement or _ROWS_DRAWN[0] <= drawn / self.rows <= _ROWS_DRAWN[1]:
+        if not self.grouping.draws or _ROWS_DRAWN[0] <= drawn / self.rows <= _ROWS_DRAWN[1]:
             return []
         return [
             f"With these weights an epoch draws {drawn} rows, but the data has {self.rows}: each batch is drawn "
@@ -208,7 +221,7 @@ class Planner:
         )
 
     def even_count(self, batches: int, rows: int) -> int:
-        """Return how many batches the ranks take where the strategy makes so many, of so many rows."""
+        """Return how many batches the ranks take where the strategy makes so many, of so many rows or groups."""
         drops_to_even = self.strategy.drops_to_even and self._keeps_whole and batches >= self.job.world_size
         if self.strategy.drop_last or drops_to_even:
             return batches - batches % self.job.world_size
@@ -217,10 +230,9 @@ class Planner:
 
     def at_least_one_step(self, count: int, uncut: int) -> int:
         if count < self.job.world_size:
-            fix = "Lower batch_size or turn drop_last off" if self.strategy.drop_last else "Yield a batch for each rank"
             raise ValueError(
                 f"The plan is empty: {describe(self.strategy)} makes {uncut} batches of {self.rows} rows for "
-                f"{self.job.world_size} rank(s). {fix}."
+                f"{self.job.world_size} rank(s). {self.strategy.fix_of_empty_plan}."
             )
         return count
 
@@ -236,13 +248,22 @@ class Planner:
 
     def _for_ranks(self, plan: Plan, count: int, rng: Rng | None) -> Plan:
         self._last["evened"] = len(plan), count, len(plan.order)
-        plan = split_largest(plan.first(count), count)
-        if self.job.training:
-            plan = repeat_rows(plan, count)
+        plan = plan.first(count)
+        if self.strategy.group_size and len(plan) < count:
+            plan = self._in_whole_groups(plan, count)
+        else:
+            plan = split_largest(plan, count)
+            plan = repeat_rows(plan, count) if self.job.training else plan
         by_cost = self.job.world_size > 1 and not self.strategy.keeps_order
         if len(plan) and (by_cost or self.strategy.costliest_first):
             return deal(plan, self.costs(plan), self.job.world_size, rng, self.strategy.costliest_first)
         return plan
+
+    def _in_whole_groups(self, plan: Plan, count: int) -> Plan:
+        """Bring a plan up to so many batches as any other, but with groups in the place of rows."""
+        groups = plan.runs_of(self._keys)
+        of_groups = Plan(np.arange(len(groups)), groups.bounds.searchsorted(plan.bounds))
+        return groups.joined(repeat_rows(split_largest(of_groups, count), count))
 
     def rest(self, epoch: int, legs: Legs) -> Plan:
         planners = [*map(self.resized, legs), self]
@@ -264,7 +285,8 @@ class Planner:
         only_draws = self.weights is not None and self.replacement
         if len(plan) > limit and not only_draws:
             plan = self.whole(epoch).restricted_to(rest.order)
-        return self._for_ranks(plan, min(self.even_count(len(plan), len(plan.order)), limit), rng)
+        parts = len(plan.runs_of(self._keys)) if self.strategy.group_size else len(plan.order)
+        return self._for_ranks(plan, min(self.even_count(len(plan), parts), limit), rng)
 
 
 def _unseen(rest: Plan, seen: np.ndarray) -> Plan:

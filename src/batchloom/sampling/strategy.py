@@ -58,6 +58,7 @@ class Grouping(ABC):
     """A strategy applied to keys: what all epochs share."""
 
     batches: int | None = None  # the count of every epoch; None for a user's code, which may vary it
+    groups: int | None = None  # how many an epoch has, under a strategy with a `group_size`
     draws = False  # whether it has a `draw` of its own
     follows_epoch = False  # whether its epochs differ without a shuffle
 
@@ -72,6 +73,10 @@ class Grouping(ABC):
     def unreachable(self) -> int:
         """Return how many rows no shuffle can bring into a batch."""
         return 0
+
+    def caveats(self) -> list[str]:
+        """Describe what these keys make of the batches, where a user would not expect it."""
+        return []
 
 
 class Strategy(Options):
@@ -131,6 +136,17 @@ class Strategy(Options):
     def budget(self) -> float | None:
         """The most positions of a padded batch, if it promises that."""
         return None
+
+    @property
+    def group_size(self) -> int | None:
+        """The most rows of a group, if its keys are classes. A batch is then cut only where the class changes."""
+        return None
+
+    @property
+    def fix_of_empty_plan(self) -> str:
+        if not self.drop_last:
+            return "Yield a batch for each rank"
+        return f"Lower {next(iter(self.sizes), 'batch_size')} or turn drop_last off"
 
     @property
     def runs_user_code(self) -> bool:

@@ -58,9 +58,13 @@ class Resampled(Grouping):
                 return plan
         return self._drawn(np.random.default_rng(epoch % _TRIALS), trial=True)
 
+    def caveats(self) -> list[str]:
+        return [f"In a draw by these weights: {caveat}" for caveat in self._caveats]
+
     def _trial_count(self, rng: Rng) -> int:
         keys = self.keys[draw_rows(self.weights, rng)] if self.comb is None else self.comb.trial_keys(rng)
         grouping = self.strategy.prepare(keys, self.job)
+        self._caveats = grouping.caveats()
         return len(grouping.plan(rng)) if grouping.batches is None else grouping.batches
 
     def _drawn(self, rng: Rng, trial: bool) -> Plan:
