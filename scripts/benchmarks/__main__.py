@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+import classes
 import feeding
 import planning
 import reading
@@ -37,6 +38,7 @@ WORKLOADS = {
     "plan": planning.plan,
     "steps": planning.steps,
     "packing": planning.packing,
+    "classes": classes.classes,
     "graphs": real.graphs,
     "images": feeding.images,
     "prefetch": feeding.prefetch,
