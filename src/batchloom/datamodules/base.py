@@ -1,5 +1,6 @@
 """What every DataModule of the family does."""
 
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -33,6 +34,7 @@ from batchloom.loaders.base import Loader, SamplerLike, Streamed, Transform
 from batchloom.loaders.state import STATE_VERSION, check_version, state_at
 from batchloom.loaders.transfer import to_device
 from batchloom.loaders.weighting import Across, By
+from batchloom.sampling.cursor import Cursor
 from batchloom.sampling.keys import PerRow
 from batchloom.sampling.planner import Planner
 from batchloom.sampling.randomness import resolve_seed
@@ -78,6 +80,8 @@ class PlannedDataModule(LightningDataModule):
         self._cache = LoaderCache()
         self._driver = FitDriver(self, partial(self._cache.last, "train"))
         self._loaded_place: Mapping[str, Any] | None = None
+        self._lent = False  # whether a loop of the user's own has taken the training loader
+        self._told: Cursor | None = None  # that loader's, if it has got the loaded place
         self._check_options()
         for split in self._given():
             self._loaders(split)
@@ -141,7 +145,8 @@ class PlannedDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         handed_out, loader = self._handed_out("train"), self.training_loader()
-        place, self._loaded_place = self._loaded_place, None
+        place, self._loaded_place = self._waiting_place(), None
+        self._lent = not trainer_state.is_running(self.trainer)
         if place is not None:
             loader.load_state_dict(place)
         if self.trainer is not None and self._driver.active:
@@ -211,21 +216,32 @@ class PlannedDataModule(LightningDataModule):
         state: dict[str, Any] = {"version": STATE_VERSION}
         if (loader := self._cache.last("train")) is None:
             return state
-        if self._loaded_place is not None:
-            return state | {"train": self._loaded_place}
+        if (place := self._waiting_place()) is not None:
+            return state | {"train": place}
         if (saved := self._driver.saved_place()) is None:
             return state | {"train": loader.state_dict()}
         return state | {"train": state_at(loader.subject, saved[0]), "epoch_over": saved[1]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
-        if (place := state_dict.get("train")) is None:
+        if (place := state_dict if "epoch" in state_dict else state_dict.get("train")) is None:  # or a loader's
             return
         if self._driver.active:
             self._loaders("train")
             self._driver.prepare_resume(place, state_dict.get("epoch_over"))
         elif not trainer_state.is_running(self.trainer):
-            self._loaded_place = place  # checked when training is asked for: evaluation may use other data
+            # It is refused only when training is asked for: evaluation may use other data.
+            self._loaded_place, self._told = place, None
+            if self._lent and (loader := self._cache.last("train")) is not None:
+                try:
+                    loader.load_state_dict(place)
+                    self._told = loader.sampler.cursor
+                except ValueError as error:
+                    warnings.warn(f"The loader that train_dataloader() gave stays where it was. {error}", stacklevel=2)
+
+    def _waiting_place(self) -> Mapping[str, Any] | None:
+        """Return the place that was loaded, unless a loop has gone on from it."""
+        return None if self._told is not None and self._told.loaded is None else self._loaded_place
 
     def loader_options(self) -> dict[str, Any]:
         """Return the options that only this kind of loader has."""

@@ -54,6 +54,10 @@ class FitDriver(Callback):
             )
         return Place(0 if self._trainer.overfit_batches else self._trainer.fit_loop.epoch_progress.current.processed)
 
+    @property
+    def place(self) -> Place:
+        return self.start if (saved := self.saved_place()) is None else saved[0]
+
     def begin_pass(self) -> Place:
         """Only the fit loop's own pass skips batches. A callback's look at the loader gets a whole epoch."""
         whole, loop = Place(self.start.epoch), self._trainer.fit_loop

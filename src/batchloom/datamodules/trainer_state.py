@@ -56,7 +56,7 @@ class SameEveryPass:
     """Drives an evaluation loader."""
 
     active = True
-    start = Place(0)
+    start = place = Place(0)
 
     def begin_pass(self) -> Place:
         return self.start

@@ -49,8 +49,6 @@ class Streamed:
 class Loader(ABC):
     # Not a DataLoader, which Lightning would rebuild under DDP. It still sets the epoch on `sampler`.
 
-    _loss_weights: LossWeights | None = None
-
     def __new__(cls, data: Any = None, *arguments: Any, **options: Any) -> Any:
         is_special = isinstance(data, Streamed) and issubclass(data.loader_class, cls)
         return super().__new__(data.loader_class if is_special else cls)
@@ -247,13 +245,18 @@ class Loader(ABC):
     def weigh(self, batch_idx: int, by: By, across: Across, accumulate: int, limit: float = math.inf) -> float:
         """Return `loss_weight` in an epoch that ends after `limit` batches."""
         sampler, cursor = self.sampler, self.sampler.cursor
-        if self._loss_weights is None or not self._loss_weights.are_by(by):
-            self._loss_weights = LossWeights(
-                by, partial(sampler.amount, self.amounts(by)), sampler.rank, sampler.world_size
-            )
+        name = by if isinstance(by, str) else None
+        if (weights := self._loss_weights.get(name)) is None or not weights.are_by(by):
+            amount = partial(sampler.amount, self.amounts(by))
+            weights = self._loss_weights[name] = LossWeights(by, amount, sampler.rank, sampler.world_size)
         start, uncounted = cursor.start, cursor.uncounted(integer("batch_idx", batch_idx, 0))
         first, steps = uncounted + batch_idx - batch_idx % accumulate, int(min(sampler.steps(start.epoch), limit))
-        return self._loss_weights.weight(start, uncounted + batch_idx, steps, range(first, first + accumulate), across)
+        return weights.weight(start, uncounted + batch_idx, steps, range(first, first + accumulate), across)
+
+    @cached_property
+    def _loss_weights(self) -> dict[str | None, LossWeights]:
+        """Each `by` with a name is kept, as a step may weigh several losses, and counting may read every row."""
+        return {}
 
     def in_order(self, predictions: Any) -> Any:
         """Join one prediction for each batch of the last pass into one entry per row, in the data's order.
@@ -266,8 +269,8 @@ class Loader(ABC):
                 'in_order gives one prediction a row, but overflow="split" has made several rows of some. To predict, '
                 f"raise pack_length to at least {self.lengths().max()}, or pad, as under TokenBudget."
             )
-        sampler = self.sampler
-        plan = sampler.plan(sampler.cursor.start.epoch)
+        sampler, cursor = self.sampler, self.sampler.cursor
+        plan = sampler.plan(cursor.start.epoch if cursor.last_epoch is None else cursor.last_epoch)
         return in_order(predictions, plan, len(self.dataset), sampler.rank, sampler.world_size)
 
     @cached_property
@@ -289,7 +292,9 @@ class Loader(ABC):
         """Make the next pass go on where `state` was taken. It reads none of the rows that it skips.
 
         With other ranks, batch size or budget, it gives the rows of that epoch that were not yet seen, planned anew.
+        A DataModule's state serves too.
         """
+        state = state.get("train", state)
         if not self.sampler.cursor.driven:
             self.sampler.cursor.restore(
                 place_of(state, self.subject), state["epoch_is_set"], state.get("passed_over", 0)

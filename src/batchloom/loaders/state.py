@@ -48,6 +48,8 @@ def state_at(subject: Subject, place: Place) -> dict[str, Any]:
 def place_of(state: State, subject: Subject) -> Place:
     """Return where to go on. In mid-epoch, other ranks or sizes get a new plan, and any other change is refused."""
     check_version(state)
+    if "epoch" not in state:
+        raise ValueError("The state holds no place in training. Give that of a loader, or of a DataModule that trains.")
     sampler, epoch = subject.sampler, state["epoch"]
     if not _in_mid_epoch(state):
         return Place(epoch, sampler.steps(epoch) if state["done"] else 0)

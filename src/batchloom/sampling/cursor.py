@@ -27,6 +27,10 @@ class Driver(Protocol):
     def start(self) -> Place:
         """Where the current epoch began or was resumed."""
 
+    @property
+    def place(self) -> Place:
+        """Where a state taken now stands."""
+
     def begin_pass(self) -> Place: ...
 
 
@@ -41,6 +45,7 @@ class _Pass:
 class Cursor:
     def __init__(self) -> None:
         self.driver: Driver | None = None
+        self.last_epoch: int | None = None  # of the pass that moved last, whatever was chosen since
         self._next = 0  # the epoch of the next pass
         self._pinned = False  # whether passes stay at that epoch
         self._last: _Pass | None = None  # the pass that moved last, unless another epoch or place was chosen since
@@ -70,6 +75,8 @@ class Cursor:
     @property
     def place(self) -> Place:
         """Where a state taken now stands."""
+        if self.driver is not None and self.driver.active:
+            return self.driver.place
         if (last := self._last) is None or (self._pinned and self._next != last.start.epoch):
             return self.loaded or Place(self._next)
         if last.ended:  # a loop that sets the epochs has yet to set the next
@@ -79,7 +86,7 @@ class Cursor:
     @property
     def passed_over(self) -> int:
         """How many epochs after that of `place` other passes have used up."""
-        if self._pinned:
+        if self._pinned or self.driven:
             return 0
         return max(self._next - self.place.epoch - 1, 0) if self._loaded is None else self._loaded[2]
 
@@ -122,6 +129,7 @@ class Cursor:
     def walk(self, batches_from: Callable[[Place, ExitStack], Iterable[Any]]) -> Iterator[Any]:
         """Yield the batches of one pass, and keep its place. Nothing happens before the first is asked for."""
         if self.driver is not None and self.driver.active:
+            self._loaded = self.last_epoch = None  # or they would outlive the driver's passes
             with ExitStack() as cleanup:
                 yield from batches_from(self.driver.begin_pass(), cleanup)
             return
@@ -133,7 +141,7 @@ class Cursor:
         try:
             with ExitStack() as cleanup:
                 for this.done, batch in enumerate(batches_from(start, cleanup), start.done + 1):
-                    self._last = this
+                    self._last, self.last_epoch = this, start.epoch
                     yield batch
             this.ended, self._last = True, this
         finally:
