@@ -1,79 +1,158 @@
-"""Runs the examples of docs/integrations.md, and watches their model. As a script, it is one of two ranks."""
+"""Runs the recipes of the manual as they are printed, on any number of ranks, and watches their model."""
 
+import os
 import re
-import warnings
+import socket
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
+import torch.distributed as dist
 
-import batchloom as bl
-
-PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("integrations.md", "recipes.md")]
+RECIPES = {
+    "plain": "DistributedDataParallel(",
+    "accelerate": "Accelerator(",
+    "fabric": "Fabric(",
+    "trainer": "class PlannedTrainer",
+    "collate": "fold=True",
+}
+LOOPS = ["plain", "accelerate", "fabric"]
 
 
 def block(holding, language="python"):
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
-    return next(each for each in blocks if holding in each)
+    text = "".join(page.read_text() for page in PAGES)
+    [found] = [each for each in re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M) if holding in each]
+    return found
 
 
-def run(example):
-    """Return the example's names. Among them, `seen` lists the labels of each batch that a model gets."""
-    names = {"__name__": __name__, "seen": []}
-    exec(block("def new_model"), names)
-    plain = names["new_model"]
+def names_of(*holding):
+    names = {"__name__": __name__}
+    for each in holding:
+        exec(block(each), names)
+    return names
 
-    def note(module, args, batch):
-        names["seen"].append(batch["labels"][batch["labels"] != -100].tolist())
+
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def from_all_ranks(value):
+    values = [value] * ranks()
+    if ranks() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def join_once():
+    """Let a rank run several recipes, of which each would start the job."""
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # the loopback interface
+    join = dist.init_process_group
+    dist.init_process_group = lambda *arguments, **options: dist.is_initialized() or join(*arguments, **options)
+
+
+def leave():
+    """End a rank without Python's finalization.
+
+    A thread of gloo may still be freeing the last call's tensors, and aborts the process if it wants the GIL by then.
+    `destroy_process_group` does not end those threads while a DDP model holds the group.
+    """
+    dist.barrier()
+    print("all checks ran", flush=True)
+    os._exit(0)
+
+
+class Stopped(Exception):
+    pass
+
+
+def run(recipe, folder, *edits, stop_at=None, seed=0, names=None):
+    """Return the recipe's names. `seen` lists the rows of each training batch, and `watched` is the model."""
+    names = names or names_of("def new_model", "def batches")
+    plain, seen = names["new_model"], []
+
+    def note(model, args, batch):
+        if model.training:
+            if len(seen) == stop_at:
+                names.get("stop", _stop)()
+            seen.append(sorted(set(batch["labels"][batch["labels"] != -100].tolist())))
 
     def watched():
-        model = plain()
-        model.register_forward_pre_hook(note, with_kwargs=True)
-        return model
+        torch.manual_seed(seed)
+        names["watched"] = plain()
+        names["watched"].register_forward_pre_hook(note, with_kwargs=True)
+        return names["watched"]
 
-    names["new_model"] = watched
-    exec(example, names)
+    text = block(RECIPES[recipe]).replace("devices=1", f"devices={ranks()}")
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    names |= {"new_model": watched, "seen": seen}
+    Path(folder).mkdir(exist_ok=True, parents=True)
+    with chdir(folder), suppress(Stopped):
+        exec(text, names)
+    from_all_ranks(None)  # waits for the rank that saves
     return names
 
 
-def assert_each_row_once_in_each_epoch(example):
-    names, ranks = run(example), [None, None]
-    torch.distributed.all_gather_object(ranks, names["seen"])
-    want, steps = sorted(label for ids in names["dataset"]["input_ids"] for label in ids[1:]), len(ranks[0]) // 2
-    assert len(ranks[0]) == len(ranks[1])
-    assert ranks[0][:steps] != ranks[0][steps:]
-    for epoch in (slice(steps), slice(steps, None)):
-        assert sorted(label for seen in ranks for batch in seen[epoch] for label in batch) == want
-    return names
+def _stop():
+    raise Stopped
 
 
-def rows_and_warnings(loader):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        return sum(map(len, loader)), " ".join(str(each.message) for each in said)
+def weights(names):
+    return torch.nn.utils.parameters_to_vector(names["watched"].parameters()).tolist()
 
 
-def check_wrong_uses(accelerator):
-    def through_prepare(**shares):
-        sampler = bl.PlanSampler(bl.StandardBatches(5), 40, shuffle=True, **shares)
-        return rows_and_warnings(accelerator.prepare(DataLoader(range(40), batch_sampler=sampler)))
-
-    def own(**options):
-        return rows_and_warnings(
-            accelerator.prepare(bl.TensorLoader(torch.arange(40), bl.StandardBatches(5), **options))
-        )
-
-    rows, said = through_prepare(rank=accelerator.process_index, world_size=2)
-    assert (rows, "divides that by 2 again" in said) == (10, True)
-    assert through_prepare() == (20, "")
-    rows, said = own(shuffle=True)
-    assert (rows, "all rows to each of the job's 2 processes" in said) == (40, True)
-    assert own(shuffle=True, world_size=1) == own() == (40, "")
+def rows_in(seen, part=slice(None)):
+    return sorted(row for own in from_all_ranks(seen) for batch in own[part] for row in batch)
 
 
-if __name__ == "__main__":
-    warnings.filterwarnings("error", "This (loader|sampler)")
-    assert_each_row_once_in_each_epoch(block("class PlannedTrainer"))
-    check_wrong_uses(assert_each_row_once_in_each_epoch(block("Accelerator("))["accelerator"])
-    assert_each_row_once_in_each_epoch(block("Fabric(").replace("devices=1", "devices=2"))
-    print("all checks ran", flush=True)
+def check_stop_and_resume(recipe, folder):
+    """Return the names of the undisturbed run. The resumed one starts from other weights, so it has to load its own."""
+    whole = run(recipe, folder / "whole")
+    seen, steps = whole["seen"], len(whole["seen"]) // 2
+    assert rows_in(seen, slice(steps)) == rows_in(seen, slice(steps, None)) == list(range(64))
+    assert seen[:steps] != seen[steps:]
+    assert from_all_ranks((len(seen), weights(whole))) == [(2 * steps, weights(whole))] * ranks()
+
+    stop = min(steps + 5, 2 * steps - 1)
+    assert run(recipe, folder / "stopped", stop_at=stop)["seen"] == seen[:stop]
+    resumed = run(recipe, folder / "stopped", seed=1)
+    done = len(seen) - len(resumed["seen"])
+    assert steps < done <= stop
+    assert resumed["seen"] == seen[done:]
+    assert weights(resumed) == weights(whole)
+    return whole
+
+
+def check_evaluation(names):
+    """Compare a Trainer's loss and predictions with those of each row alone."""
+    model, rows = names["watched"].eval(), [torch.tensor([ids]) for ids in names["dataset"]["input_ids"]]
+    alone = [model(input_ids=ids, labels=ids) for ids in rows]
+    assert len(names["logits"]) == len(rows)
+    for predicted, output in zip(names["logits"], alone, strict=True):
+        torch.testing.assert_close(torch.from_numpy(predicted[: output.logits.shape[1]]), output.logits[0])
+    labels = torch.tensor([ids.numel() - 1 for ids in rows]).view(-1, 8 * ranks())  # it takes the mean over its steps
+    sums = torch.stack([output.loss for output in alone]).view_as(labels) * labels
+    assert abs(names["metrics"]["eval_loss"] - (sums.sum(1) / labels.sum(1)).mean().item()) < 1e-5
+
+
+def check_accumulation(names):
+    """Compare each step's gradient with that of its rows in one batch, in a whole pass and a resumed one."""
+    exec(block("def steps"), names)
+    framework, model, loader = names.get("accelerator") or names.get("fabric"), names["model"], names["loader"]
+    backward, twin = framework.backward if framework else torch.Tensor.backward, names_of("def new_model")
+    single, sizes = twin["new_model"](), []
+    single.load_state_dict(names["watched"].state_dict())
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    for _ in range(2):
+        for step in names["steps"](loader, 4):
+            model.zero_grad(), single.zero_grad(), names["seen"].clear(), sizes.append(len(step))
+            for batch, weight in step:
+                backward(model(**batch).loss * weight)
+            single(**twin["CausalLM"]()([twin["dataset"][row] for row in rows_in(names["seen"])])).loss.backward()
+            for ours, merged in zip(model.parameters(), single.parameters(), strict=True):
+                torch.testing.assert_close(ours.grad, merged.grad, atol=1e-6, rtol=1e-4)
+    assert sum(sizes) == 2 * len(loader) - 1
+    assert min(sizes) < max(sizes) == 4

@@ -1,4 +1,4 @@
-"""What docs/integrations.md says beyond its examples."""
+"""What docs/integrations.md says of LightningCLI, compiling and logging."""
 
 import sys
 
@@ -6,56 +6,18 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from datamodules.test_ddp import free_port, run
 from integrations import page
 from lightning.pytorch.cli import LightningCLI
 from training import columns
 
 import batchloom as bl
 
-pytest.importorskip("accelerate")
+pytest.importorskip("transformers")
 
 
 @pytest.fixture(autouse=True)
 def _in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def test_two_ranks_see_each_row_once_and_wrong_uses_warn(tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    assert run(tmp_path, [*torchrun, f"--master-port={free_port()}", page.__file__]).count("all checks ran") == 2
-
-
-def test_transformers_trainer_resumes_with_the_right_batch():
-    names = page.run(page.block("class PlannedTrainer"))
-    seen = names["seen"]
-    whole = seen.copy()
-    assert 3 < len(whole) // 2 < 12 < len(whole)
-    for step in (3, 12):
-        seen.clear()
-        trainer = names["PlannedTrainer"](names["new_model"](), names["args"], train_dataset=names["dataset"])
-        trainer.train(f"out/checkpoint-{step}")
-        assert seen == whole[step:]
-
-
-@pytest.mark.parametrize("framework", ["Accelerate", "Fabric"])
-def test_a_frameworks_checkpoint_keeps_the_place(framework):
-    from accelerate import Accelerator
-
-    loader = bl.TensorLoader(torch.arange(12), bl.StandardBatches(2), shuffle=True)
-    if framework == "Fabric":
-        fabric = lightning.Fabric(accelerator="cpu")
-        save, load = (lambda path, do=do: do(path, {"loader": loader}) for do in (fabric.save, fabric.load))
-    else:
-        accelerator = Accelerator(cpu=True)
-        accelerator.register_for_checkpointing(loader)
-        save, load = accelerator.save_state, accelerator.load_state
-    batches = iter(loader)
-    next(batches)
-    save("state")
-    rest = [batch.tolist() for batch in batches]
-    load("state")
-    assert [batch.tolist() for batch in loader] == rest
 
 
 class Regression(lightning.LightningModule):
@@ -98,8 +60,7 @@ def test_the_set_ups_for_compiling_have_few_shapes():
 
 
 def test_packs_of_one_shape_compile_once():
-    names = {}
-    exec(page.block("def new_model") + page.block("def without_flash_arguments"), names)
+    names = page.names_of("def new_model", "def batches", "def without_flash_arguments")
     model, loader = names["new_model"]().eval(), names["batches"](names["dataset"], 0, 1)
     batches = [batch for batch in loader if len(batch["input_ids"]) == 2]
     assert len({len(batch["cu_seq_lens_q"]) for batch in batches}) > 1
@@ -112,8 +73,7 @@ def test_packs_of_one_shape_compile_once():
 
 
 def test_the_logged_loss_is_the_mean_over_all_predicted_tokens():
-    names = {}
-    exec(page.block("def new_model") + page.block("def validation_step"), names)
+    names = page.names_of("def new_model", "def batches", "def validation_step")
     module = type("Module", (lightning.LightningModule,), {"validation_step": names["validation_step"]})()
     module.model, dataset = names["new_model"]().eval(), names["dataset"]
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
