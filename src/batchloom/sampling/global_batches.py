@@ -60,10 +60,12 @@ class GlobalBatches(Strategy):
             return _Sorted(lengths, *(self._training_batch or own))
         rows = steps * self.step_rows if self.drop_last else len(keys)
         if steps and rows // steps < parts:
-            fix = "give more rows" if len(keys) < parts else f"raise step_rows to {2 * parts}"
+            enough = parts if self.drop_last else 2 * parts  # steps that share all rows evenly may be half as large
+            fixes = [f"give more rows (at least {parts})"] if len(keys) < parts else []
+            fixes += [f"raise step_rows to {enough}"] if self.step_rows < enough else []
             raise OptionError(
                 f"A step of {rows // steps} rows cannot be cut into {parts} batches, for {job.world_size} rank(s) that "
-                f"accumulate {self.accumulate or 1}. Lower the accumulation or the devices, or {fix}.",
+                f"accumulate {self.accumulate or 1}. Lower the accumulation or the devices, or {' and '.join(fixes)}.",
                 "step_rows",
             )
         return _Steps(lengths, steps, rows, job.world_size, parts, self._padded)

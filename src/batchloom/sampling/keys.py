@@ -26,6 +26,8 @@ def check_key(key: Any, *, several: bool = True) -> Key | None:
     if isinstance(key, Sequence) and not isinstance(key, str | bytes):  # a config gives a list
         if not len(key) or any(each is None for each in key):
             raise ValueError(f"key is {key!r:.40}. Give one or more fields, such as ('source', 'target').")
+        if any(isinstance(each, tuple | list) and len(each) > 1 for each in key) and several:
+            raise TypeError(f"key is {key!r:.40}. Give one tuple of fields, with none inside it.")
         if not several and len(key) > 1:
             raise TypeError(f"key is {key!r:.40}, but this strategy takes one length. Give one, or use TokenBudget.")
         keys: Any = tuple(check_key(each, several=False) for each in key)
@@ -98,7 +100,8 @@ def dataset_length(dataset: Any) -> int:
     if isinstance(dataset, Mapping):
         raise TypeError(
             f"A {type(dataset).__name__} with the keys {list(dataset)[:5]} is not a dataset of numbered rows. "
-            "Choose one split from it or, if it holds columns, use TensorLoader or TensorDataModule."
+            "Choose one split from it or, if it holds columns, use TensorLoader or TensorDataModule, after "
+            "as_columns if they are lists."
         )
     return len(dataset)
 

@@ -149,9 +149,11 @@ class Planner:
             return None
         if count > rows:
             return self.caveat_of_repeats(count, rows)
-        fix = "Plan a multiple of the ranks or, in training, give it drop_last=True, which leaves whole batches out"
-        if self.weights is not None and self.job.world_size == 1:
-            fix = "Plan as many batches for any keys"
+        fix = "Plan a multiple of the ranks"
+        if self.weights is not None:
+            fix = "Plan as many batches for any keys" + ", and a multiple of the ranks" * (self.job.world_size > 1)
+        elif planned >= self.job.world_size:
+            fix += " or, in training, give it drop_last=True, which leaves whole batches out"
         return (
             f"{describe(self.strategy)} planned {planned} batches, but equal steps on {self.job.world_size} ranks and "
             f"in every epoch take {count}, so {count - planned} of them are cut in two. {fix}."
@@ -174,7 +176,7 @@ class Planner:
         lost, total = int(self.lost.sum()), int(self.lengths.sum())
         return [
             f"{np.count_nonzero(self.lost):,} of {self.rows:,} rows are cut to fit a pack, which loses {lost:,} of "
-            f'{total:,} positions ({lost / total:.1%}). With overflow="split", none is lost.'
+            f'{total:,} positions ({lost / total:.1%}). With overflow="split", none is lost, in a loader or DataModule.'
         ]
 
     def _caveats_of_rows(self) -> list[str]:

@@ -144,9 +144,8 @@ class Strategy(Options):
 
     @property
     def fix_of_empty_plan(self) -> str:
-        if not self.drop_last:
-            return "Yield a batch for each rank"
-        return f"Lower {next(iter(self.sizes), 'batch_size')} or turn drop_last off"
+        size = next((name for name in self.sizes if name in vars(self)), None)
+        return f"Lower {size} or turn drop_last off" if self.drop_last and size else "Yield a batch for each rank"
 
     @property
     def runs_user_code(self) -> bool:
