@@ -13,6 +13,7 @@ FLOORS = {
     "columns": {"torch", "numpy", "pyarrow"},
     "sampling": {"tqdm", "matplotlib"},
     "collate": set(),
+    "models": {"transformers"},
     "loaders": {"fsspec"},
     "sources": {"duckdb", "datasets"},
     "datamodules": {"lightning"},

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from batchloom.datamodules.seeding import SeedEachStep
     from batchloom.datamodules.splits import Splits
     from batchloom.loaders.shards import Shards
+    from batchloom.models.proofs import check_packing, fold_padding
     from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
     from batchloom.sources.arrays import ArraySource
     from batchloom.sources.base import Source
@@ -70,8 +71,10 @@ _LAZY = {
     "SyntheticGraphs": "sources.graphs",
     "TableSource": "sources.table.source",
     "TensorDataModule": "datamodules.family",
+    "check_packing": "models.proofs",
     "compare_strategies": "sampling.compare",
     "draw_comparison": "sampling.compare",
+    "fold_padding": "models.proofs",
     "load_run": "cli.trained",
 }
 
@@ -124,10 +127,12 @@ __all__ = [
     "as_columns",
     "balanced_weights",
     "cat",
+    "check_packing",
     "collate_with_padding",
     "compare_strategies",
     "concat_rows",
     "draw_comparison",
+    "fold_padding",
     "iter_batches",
     "load_columns",
     "load_run",

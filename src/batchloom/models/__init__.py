@@ -1,0 +1,1 @@
+"""Folding inside transformers' models, and the proofs that a model keeps rows apart."""

@@ -1,0 +1,85 @@
+"""Tiny models of real families, padded batches for them, and a count of the positions that a model computes."""
+
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+PAD, MASK, VOCABULARY = 1, 4, 48
+LENGTHS = (23, 3, 9, 14, 1, 6, 5, 8)
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 64,
+    "pad_token_id": PAD,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "initializer_range": 0.2,  # with the usual 0.02, attention changes too little for a fault in it to show
+}
+ENCODERS = {
+    "bert": {},
+    "distilbert": {"hidden_dim": 24},
+    "roberta": {},
+    "xlm-roberta": {},
+    "electra": {"embedding_size": 8},
+    "albert": {"embedding_size": 8},
+    "mpnet": {},
+    "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2},
+    "esm": {"token_dropout": True, "mask_token_id": MASK, "position_embedding_type": "rotary"},
+}
+DECODERS = {
+    "llama": {},
+    "qwen3": {"head_dim": 8, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "mistral": {"sliding_window": 5},
+    "gpt2": {},
+}
+FAMILIES = ENCODERS | DECODERS
+
+
+def tiny(family, head="", attention=None, **changes):
+    """Return a model in evaluation mode. `head` is what follows AutoModel in the name of its class."""
+    config = transformers.AutoConfig.for_model(family, **_SIZES | FAMILIES.get(family, {}) | changes)
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModel{head}").from_config(config, attn_implementation=attention).eval()
+
+
+def padded(side="right", lengths=LENGTHS, columns=None, seed=0):
+    """`side` is where the padding lies: right, left, both, or also in holes."""
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.zeros(len(lengths), columns or max(lengths), dtype=torch.long)
+    for row, length in zip(mask, lengths, strict=True):
+        start = {"right": 0, "holes": 0, "left": len(row) - length, "both": (len(row) - length) // 2}[side]
+        row[start : start + length] = 1
+        if side == "holes" and length > 4:
+            row[2:4] = 0
+    ids = torch.randint(MASK + 1, VOCABULARY, mask.shape, generator=generator)
+    ids[mask.cumsum(1) == 2] = MASK  # so each row has another share of mask tokens
+    return {"input_ids": ids.masked_fill(mask == 0, PAD), "attention_mask": mask}
+
+
+def with_labels(batch):
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+@contextmanager
+def computed(model):
+    """Yield a list that gets the number of positions in each call of the base model's first linear layer."""
+    linear = (torch.nn.Linear, transformers.Conv1D)
+    body = next(module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)).base_model
+    layer, counts = next(module for module in body.modules() if isinstance(module, linear)), []
+    with layer.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[:-1].numel())):
+        yield counts
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, atol=3e-5, rtol=1e-4)
