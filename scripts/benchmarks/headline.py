@@ -1,6 +1,7 @@
 """Train small transformers models from a Hugging Face dataset under a Lightning Trainer, fed in several ways.
 
 The tasks are a causal model on EWT text and an encoder on Banking77, read from the folder BATCHLOOM_TEST_DATA names.
+`--task pretrained` downloads MiniLM, and fine-tunes it on Banking77.
 A run is timed from the tokenized dataset to the end of its last step, and then scored on the test split.
 """
 
@@ -28,6 +29,7 @@ from headline_feeds import CONTENDERS, USUAL, Given, padding_collator, trl_packi
 from headline_tasks import Recipe, Training, new_network, save_tokenized, score
 from real import MissingDataError
 
+from batchloom import fold_padding
 from batchloom.columns.compiled import gather_form
 
 # A GPU needs a larger model and batch than a core does, or all its time goes to starting kernels.
@@ -35,7 +37,8 @@ RECIPES = {
     "cpu": [Recipe("causal", 96, 2, 64, 1, 6e-3), Recipe("encoder", 96, 2, 64, 2, 2e-3)],
     "cuda": [Recipe("causal", 768, 4, 256, 2, 1e-3), Recipe("encoder", 768, 4, 256, 4, 4e-4)],
 }
-QUALITY = {"causal": "Test perplexity", "encoder": "Test accuracy"}
+PRETRAINED = Recipe("pretrained", 384, 6, 64, 1, 3e-4)  # the model brings its own width and layers
+QUALITY = {"causal": "Test perplexity", "encoder": "Test accuracy", "pretrained": "Test accuracy"}
 _WARM_UP_STEPS = 3
 
 
@@ -52,12 +55,13 @@ class Result(NamedTuple):
     seconds: float
     quality: float
     steps: int
-    real: float  # the share of the positions given to the model that were tokens
+    real: float  # the share of the positions computed by the model's layers that were tokens
 
 
 def _be_quiet() -> None:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
@@ -67,7 +71,7 @@ def _train(run: Run, max_steps: int = -1) -> tuple[float, Training, Given, int]:
     recipe, on_gpu = run.recipe, run.device.type == "cuda"
     lightning.seed_everything(run.seed, verbose=False)
     collator = padding_collator(recipe.task, transformers.PreTrainedTokenizerFast.from_pretrained(run.folder))
-    given = Given(datasets.load_from_disk(run.folder / "train"), recipe, collator, on_gpu, run.workers)
+    given = Given(datasets.load_from_disk(run.folder / "train"), recipe, collator, on_gpu, run.workers, run.seed)
     with run.device:
         network = new_network(recipe)
     ended = []
@@ -79,6 +83,8 @@ def _train(run: Run, max_steps: int = -1) -> tuple[float, Training, Given, int]:
 
     started = time.perf_counter()
     feed = CONTENDERS[recipe.task][run.contender](given)
+    if feed.folds_model:
+        fold_padding(network)
     trainer = lightning.Trainer(
         accelerator=run.device.type,
         devices=[run.device.index or 0] if on_gpu else 1,
@@ -134,7 +140,7 @@ def print_table(recipe: Recipe, results: dict[str, list[Result]]) -> None:
     first = statistics.mean(result.seconds for result in next(iter(results.values())))
     for name, runs in results.items():
         seconds = [run.seconds for run in runs]
-        quality = _spread([run.quality for run in runs], 3 if recipe.task == "encoder" else 1)
+        quality = _spread([run.quality for run in runs], 1 if recipe.task == "causal" else 4)
         real = statistics.mean(run.real for run in runs)
         speed = first / statistics.mean(seconds)
         print(f"| {name} | {_spread(seconds, 1)} | {speed:.2f}x | {quality} | {runs[0].steps} | {real:.0%} |")
@@ -142,7 +148,7 @@ def print_table(recipe: Recipe, results: dict[str, list[Result]]) -> None:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--task", choices=list(CONTENDERS), help="one of the tasks (default: both)")
+    parser.add_argument("--task", choices=list(CONTENDERS), help="one of the tasks (default: causal and encoder)")
     parser.add_argument("--only", nargs="+", default=[""], help="the contenders whose names hold one of these words")
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu, with one thread a run, or cuda")
     parser.add_argument("--seeds", type=int, default=3, help="runs of each contender (default: 3)")
@@ -192,7 +198,8 @@ def main() -> None:
     options = _options()
     _be_quiet()
     changes = {name: value for name in Recipe._fields[1:] if (value := getattr(options, name)) is not None}
-    recipes = [each._replace(**changes) for each in RECIPES[options.device.type] if options.task in (None, each.task)]
+    recipes = [PRETRAINED] if options.task == "pretrained" else RECIPES[options.device.type]
+    recipes = [each._replace(**changes) for each in recipes if options.task in (None, each.task)]
     setting = _setting(options)
     print(setting)
     with tempfile.TemporaryDirectory() as folder:

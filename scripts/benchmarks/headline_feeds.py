@@ -1,6 +1,7 @@
 """The contenders of the headline benchmark: ways from a tokenized dataset to a Trainer's batches.
 
 All take about as many optimizer steps as the recipe's rows a step come to, so that one learning rate suits them all.
+Those that only lay out a batch in another way get the very batches of the usual set-up.
 """
 
 import math
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow.compute
 import transformers
 from headline_tasks import PAD, Recipe, Weight
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import batchloom as bl
@@ -24,16 +25,18 @@ class Given(NamedTuple):
     collator: Callable[[list[Any]], Any]  # transformers' own, which pads
     on_gpu: bool
     workers: int
+    seed: int
 
 
 class Feed(NamedTuple):
     batches: Any  # a DataLoader or a DataModule
     weight: Weight | None = None
     accumulate: int = 1
+    folds_model: bool = False
 
 
 def padding_collator(task: str, tokenizer: Any) -> Callable[[list[Any]], Any]:
-    if task == "encoder":
+    if task != "causal":
         return transformers.DataCollatorWithPadding(tokenizer)
     return transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
@@ -56,8 +59,34 @@ def _loader(given: Given, dataset: datasets.Dataset, batch_size: int, **options:
     return DataLoader(dataset, batch_size, pin_memory=given.on_gpu, **options)
 
 
+def _shuffle(given: Given) -> DistributedSampler[Any]:
+    """Return torch's shuffle by seed and epoch. That of `shuffle=True` depends on what dropout has drawn."""
+    return DistributedSampler(given.dataset, num_replicas=1, rank=0, seed=1000 * given.seed)  # it adds the epoch
+
+
+def _shuffled(given: Given, collate: Callable[[list[Any]], Any]) -> DataLoader[Any]:
+    return _loader(given, given.dataset, given.recipe.step_rows, sampler=_shuffle(given), collate_fn=collate)
+
+
 def usual(given: Given) -> Feed:
-    return Feed(_loader(given, given.dataset, given.recipe.step_rows, shuffle=True, collate_fn=given.collator))
+    return Feed(_shuffled(given, given.collator))
+
+
+def flattening(given: Given) -> Feed:
+    return Feed(_shuffled(given, transformers.DataCollatorWithFlattening()))
+
+
+def folding_collate(given: Given) -> Feed:
+    return Feed(_shuffled(given, bl.CausalLM(fold=True)))
+
+
+def folding_model(given: Given) -> Feed:
+    return usual(given)._replace(folds_model=True)
+
+
+def folding_model_and_gather(given: Given) -> Feed:
+    batches = BatchSampler(_shuffle(given), given.recipe.step_rows, drop_last=False)
+    return Feed(_ours(given, batches).batches, folds_model=True)
 
 
 def length_grouping(given: Given) -> Feed:
@@ -105,13 +134,21 @@ def global_batches(given: Given) -> Feed:
 
 
 USUAL = "DataLoader and padding collator"
-_BOTH = {
-    USUAL: usual,
+_FOLDED_MODEL = {USUAL: usual, "batchloom fold_padding": folding_model}
+_REGROUPED = {
     "transformers' length grouping": length_grouping,
     "batchloom GlobalBatches": global_batches,
     "batchloom TokenBudget": token_budget,
 }
 CONTENDERS: dict[str, dict[str, Callable[[Given], Feed]]] = {
-    "causal": {**_BOTH, "TRL's packing": trl_packing, "batchloom Packing": packing},
-    "encoder": _BOTH,
+    "causal": {
+        **_FOLDED_MODEL,
+        "batchloom CausalLM(fold=True)": folding_collate,
+        "transformers' flattening collator": flattening,
+        **_REGROUPED,
+        "TRL's packing": trl_packing,
+        "batchloom Packing": packing,
+    },
+    "encoder": {**_FOLDED_MODEL, "batchloom fold_padding and TensorDataModule": folding_model_and_gather, **_REGROUPED},
+    "pretrained": _FOLDED_MODEL,
 }

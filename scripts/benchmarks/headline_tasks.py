@@ -1,4 +1,4 @@
-"""The two tasks of the headline benchmark: their data, their models and how a trained model is scored."""
+"""The tasks of the headline benchmark: their data, their models and how a trained model is scored."""
 
 import csv
 import gzip
@@ -18,6 +18,7 @@ from torch import Tensor
 
 VOCABULARY = 2048
 PAD, START, END = range(3)
+PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Recipe(NamedTuple):
@@ -43,27 +44,40 @@ def _ewt(split: str) -> dict[str, list[Any]]:
         return {"text": [" ".join(json.loads(line)["tokens"]) for line in file]}
 
 
-def save_tokenized(task: str, folder: Path, scale: float) -> None:
-    """Fit a tokenizer to the training text, and save it with both splits as Hugging Face datasets. No row is cut."""
-    read = _banking77 if task == "encoder" else _ewt
-    splits = {split: read(split) for split in ("train", "test")}
+def _fitted_tokenizer(texts: list[str]) -> transformers.PreTrainedTokenizerFast:
     pieces = tokenizers.Tokenizer(tokenizers.models.BPE())
     pieces.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    pieces.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", None, [("<s>", START), ("</s>", END)]
+    )
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=["<pad>", "<s>", "</s>"],
         initial_alphabet=pieces.pre_tokenizer.alphabet(),
         show_progress=False,
     )
-    pieces.train_from_iterator(splits["train"]["text"], trainer)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="<pad>").save_pretrained(folder)
+    pieces.train_from_iterator(texts, trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="<pad>")
+
+
+def save_tokenized(task: str, folder: Path, scale: float) -> None:
+    """Save the task's tokenizer, and both splits as Hugging Face datasets. No row is cut."""
+    read = _ewt if task == "causal" else _banking77
+    splits = {split: read(split) for split in ("train", "test")}
+    if task == "pretrained":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    else:
+        tokenizer = _fitted_tokenizer(splits["train"]["text"])
+    tokenizer.save_pretrained(folder)
     for split, fields in splits.items():
-        fields["input_ids"] = [[START, *encoded.ids, END] for encoded in pieces.encode_batch(fields.pop("text"))]
+        fields["input_ids"] = tokenizer(fields.pop("text"))["input_ids"]
         kept = {name: values[:: round(1 / scale)] for name, values in fields.items()}
         datasets.Dataset.from_dict(kept).save_to_disk(folder / split)
 
 
 def new_network(recipe: Recipe) -> transformers.PreTrainedModel:
+    if recipe.task == "pretrained":
+        return transformers.AutoModelForSequenceClassification.from_pretrained(PRETRAINED, num_labels=77).train()
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": recipe.width,
@@ -98,9 +112,13 @@ class Training(lightning.LightningModule):
         super().__init__()
         self.network, self.learning_rate, self.weight = network, learning_rate, weight
         self.positions = 0
+        network.get_input_embeddings().register_forward_pre_hook(self._count)
+
+    def _count(self, _: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if self.network.training:
+            self.positions += inputs[0].numel()
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
-        self.positions += batch["input_ids"].numel()
         loss = self.network(**batch).loss
         return loss if self.weight is None else loss * self.weight(batch, batch_idx)
 
@@ -122,11 +140,11 @@ def score(task: str, network: Any, test: datasets.Dataset, collator: Callable[[l
     for start in range(0, len(rows), 64):
         batch = collator(rows[start : start + 64]).to(network.device)
         output, labels = network.eval()(**batch), batch["labels"]
-        if task == "encoder":
+        if task != "causal":
             total += int((output.logits.argmax(1) == labels).sum())
             count += len(labels)
         else:
             predicted = int((labels[:, 1:] != -100).sum())
             total += float(output.loss) * predicted
             count += predicted
-    return total / count if task == "encoder" else math.exp(total / count)
+    return total / count if task != "causal" else math.exp(total / count)
