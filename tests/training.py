@@ -1,6 +1,9 @@
 """Small data, a small model and a quiet Trainer, for the tests that fit."""
 
 import random
+import re
+import warnings
+from contextlib import contextmanager
 
 import lightning
 import numpy as np
@@ -151,6 +154,18 @@ def fit_global_batches(parts, path=None, **options):
     rows = columns(41)
     data = bl.TensorDataModule({**rows, "x": rows["x"].double()}, sampler=bl.GlobalBatches(12))
     return fit(data, SummedSteps(), path, max_epochs=2, accumulate_grad_batches=parts, precision="64-true", **options)
+
+
+@contextmanager
+def told(message):
+    """Expect an error or a warning with that message."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            yield
+            said = [each.message for each in caught]
+        except (ValueError, TypeError, RuntimeError) as error:
+            said = [error]
+    assert any(re.search(message, str(each)) for each in said), said
 
 
 def flat(batches):

@@ -1,6 +1,7 @@
 """Checks that run on every rank of a real DDP job: `on_ranks.py STRATEGY DEVICES NODES FOLDER CHECK...`."""
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -195,6 +196,12 @@ def resume(options, folder):
 def bare_loader(options, folder):
     with pytest.warns(UserWarning, match="world_size"):
         trainer(max_steps=1, **options).fit(Model(), bl.TensorLoader(columns(), bl.StandardBatches(4), shuffle=True))
+    runner, model = trainer(max_epochs=1, **options), Model()
+    shares = {"rank": runner.global_rank, "world_size": runner.world_size}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This loader")
+        runner.fit(model, bl.TensorLoader(columns(), bl.StandardBatches(4), shuffle=True, **shares))
+    assert sorted(flat(everywhere(flat(model.epochs()[0])))) == list(range(19))
 
 
 MOVING = {**STRATEGIES, "global": bl.GlobalBatches(12)}
@@ -232,3 +239,4 @@ if __name__ == "__main__":
     for check in checks:
         globals()[check]({"strategy": strategy, "devices": int(devices), "num_nodes": int(nodes)}, Path(folder))
     print("all checks ran", flush=True)
+    os._exit(0)  # or a thread of gloo may abort the process while Python finalizes

@@ -51,3 +51,4 @@ if __name__ == "__main__":
     )
     assert data.in_order(trainer(**options).predict(Model(), datamodule=data)).tolist() == list(range(600))
     dist.destroy_process_group()
+    os._exit(0)  # or a thread of gloo may abort the process while Python finalizes

@@ -104,8 +104,8 @@ def check_each_row_once(loader: Loader) -> None:
     if (counts != 1).any():
         raise ValueError(
             f"Evaluation needs each row once, but the batch sampler drops {(counts == 0).sum()} and repeats "
-            f"{(counts > 1).sum()} of {len(counts)}. To drop or weigh rows in training only, give a sampler instance. "
-            "A Strategy of your own must plan every row once when its rng is None."
+            f"{(counts > 1).sum()} of {len(counts)}. Give an eval_sampler that keeps all rows or, as the sampler, an "
+            "instance, which serves training only. A Strategy of your own must plan each row once if its rng is None."
         )
 
 
@@ -143,7 +143,7 @@ def warn_of_lone_rows(loader: Loader, model: nn.Module) -> None:
         return
     fix = "Use fewer, larger batches"
     if getattr(strategy, "even_sizes", True) is False:
-        fix = f"Give {type(strategy).__name__} the option even_sizes=True"
+        fix = f"Give {type(strategy).__name__} the option even_sizes=True. If that leaves some, use larger batches"
     warnings.warn(
         f"{lone} training batch(es) of an epoch hold one row, and the model has a {type(norm).__name__}, which fails "
         f"or learns wrong statistics on those. {fix}.",

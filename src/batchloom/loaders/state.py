@@ -104,10 +104,11 @@ def _former_key(stored: str | None, subject: Subject) -> int | None:
 
 
 def check_version(state: State) -> None:
-    if state.get("version") != STATE_VERSION:
+    if (version := state.get("version")) != STATE_VERSION:
+        fix = "and upgrade batchloom if a newer one wrote it" if version else "with super().state_dict() in overrides"
         raise ValueError(
-            f"The state has version {state.get('version')!r}, but this batchloom reads version {STATE_VERSION}. "
-            "Give what state_dict() returned, and upgrade batchloom if a newer one wrote it."
+            f"The state has version {version!r}, but this batchloom reads version {STATE_VERSION}. "
+            f"Give what state_dict() returned, {fix}."
         )
 
 

@@ -34,6 +34,10 @@ class FittedSource(FileSource):
         self._state: dict[str, Any] | None = None
         self._splits: dict[str, Any] | None = None
 
+    @property
+    def splits_with_files(self) -> list[str]:
+        return list(self._paths)
+
     @abstractmethod
     def read(self, path: Any, split: str, settled: Mapping[str, Any] | None) -> RawRows:
         """Read a file as the training file `settled` it, or else settle that. Only "train" needs `split_by`."""
