@@ -112,6 +112,15 @@ def test_the_sequences_within_a_row_stay_apart(form):
     assert_same([batch["input_ids"] for batch in made], [batch["input_ids"] for batch in plain])
 
 
+@pytest.mark.parametrize("form", FORMS[:3], ids=str)
+def test_the_end_of_a_row_keeps_its_own_marks_and_sequences(form):
+    fields = {"input_ids": ROWS, "m": MARKS, "seq_lengths": [[2, 3], [2], [4, 1, 4], [3], [1], [3, 1]]}
+    ends = {name: [row[-4:] for row in rows] for name, rows in fields.items()}
+    ends["seq_lengths"] = [[1, 3], [2], [0, 0, 4], [3], [1], [3, 1]]
+    want = batches(ends, bl.CausalLM(learn="m", **form))
+    assert_same(batches(fields, bl.CausalLM(learn="m", max_length=4, keep="end", **form)), want)
+
+
 def test_rows_that_trl_has_packed_give_its_own_labels_and_positions():
     trl, datasets = pytest.importorskip("trl.trainer.sft_trainer"), pytest.importorskip("datasets")
     dataset = trl.pack_dataset(datasets.Dataset.from_dict({"input_ids": ROWS}), 10)

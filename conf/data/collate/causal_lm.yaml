@@ -2,6 +2,7 @@
 _target_: batchloom.CausalLM
 pad_id: 0
 max_length: null  # longer rows are truncated
+keep: start  # or end: what max_length leaves of a row
 round_to: null
 packed: null  # null: rows lie end to end under data/sampler=packing only
 fold: false  # true: several rows to a line, under any sampler

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batchloom._options import Options, is_built_in
 from batchloom.collate.fields import Field, split_fields
-from batchloom.collate.labels import count_labels
+from batchloom.collate.labels import Counted, count_labels
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
 from batchloom.columns.rows import Rows
@@ -101,6 +101,7 @@ class Sizing(NamedTuple):
     max_length: int | None = None  # each row is cut to this length,
     round_to: int | None = None  # and then padded to a multiple of this
     blank_first: bool = False  # whether a label at the first position of a row is never predicted
+    keep_end: bool = False  # whether `max_length` keeps a row's end, and not its start
     # If rows are folded: from their lengths, and batches' bounds among them, to each batch's positions. It pickles.
     fold_sizes: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 
@@ -162,7 +163,7 @@ class Collate(Options, ABC):
         A dataset is read once for this, and the columns of a `Rows` in blocks.
         """
         sizing = self.parts(("labels",))[0].sizing
-        return count_labels(dataset, "labels", slice(int(sizing.blank_first), sizing.max_length))
+        return count_labels(dataset, "labels", Counted(sizing.max_length, sizing.keep_end, sizing.blank_first))
 
     def alters_equal_lengths(self) -> bool:
         """Whether sequences that happen to be equally long come out otherwise than stacked."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from batchloom.collate.base import BuiltIn, Part, Sizing
 from batchloom.collate.causal_batches import CausalBatches, Sequences
 from batchloom.collate.fields import Field, is_value
 from batchloom.collate.labels import IGNORED
+from batchloom.collate.sequences import Keep, check_keep
 from batchloom.columns import tree
 from batchloom.columns.arrays import cast, own_tensor
 from batchloom.columns.column import Column, as_column, as_sequences
@@ -43,7 +45,8 @@ class CausalLM(BuiltIn):
 
     Args:
         pad_id: The id at padding. Any that the model knows will do, since no real position attends to it.
-        max_length: Keeps at most so many tokens, from the start of each row.
+        max_length: Keeps at most so many tokens of each row.
+        keep: Which end of a row `max_length` keeps.
         round_to: Rounds the width of a batch up to a multiple of this.
         packed: Whether rows lie end to end. By default they do under `Packing`, in its packs. With True, any other
             strategy's batch becomes one line.
@@ -66,6 +69,7 @@ class CausalLM(BuiltIn):
         pad_id: int = 0,
         *,
         max_length: int | None = None,
+        keep: Keep = "start",
         round_to: int | None = None,
         packed: bool | None = None,
         fold: bool = False,
@@ -75,6 +79,7 @@ class CausalLM(BuiltIn):
             raise TypeError("pad_id is None, as from a tokenizer without a pad token. Leave it out: any id will do.")
         self.pad_id = integer("pad_id", pad_id, 0)
         self.max_length = optional_integer("max_length", max_length)
+        self.keep = check_keep(keep)
         self.round_to = optional_integer("round_to", round_to)
         self.packed = None if packed is None else flag("packed", packed)
         self.fold = flag("fold", fold)
@@ -87,7 +92,8 @@ class CausalLM(BuiltIn):
     @property
     def _arrangement(self) -> Arrangement:
         # No model takes a width of 0.
-        padded = Arrangement("padded", self.round_to, self.max_length, pack_length=self._pack_length or 0, least=1)
+        padded = Arrangement("padded", self.round_to, self.max_length, least=1, keep_end=self.keep == "end")
+        padded = padded._replace(pack_length=self._pack_length or 0)
         if self.fold or self._pack_length is not None:
             return padded._replace(form="folded" if self.fold else "packed")
         return padded._replace(form="joined") if self.packed else padded
@@ -98,7 +104,15 @@ class CausalLM(BuiltIn):
         padded = not self.packed and self._pack_length is None
         fold_sizes = self._arrangement.sizes if self.fold else None
         round_to = self.round_to if padded else None  # else only whole lines are rounded
-        return Sizing(padded, (0,), self.max_length, round_to, blank_first=True, fold_sizes=fold_sizes)
+        return Sizing(
+            padded,
+            (0,),
+            self.max_length,
+            round_to,
+            blank_first=True,
+            keep_end=self.keep == "end",
+            fold_sizes=fold_sizes,
+        )
 
     def with_pack_length(self, length: int | None) -> Self:
         if length is not None and self.packed is False:
@@ -143,7 +157,7 @@ class CausalLM(BuiltIn):
 
     def count_labels(self, dataset: Any) -> np.ndarray:
         """Count them in batches of one line, which have no padding."""
-        line = CausalLM(max_length=self.max_length, packed=True, learn=self.learn).in_place_of(self)
+        line = CausalLM(max_length=self.max_length, keep=self.keep, packed=True, learn=self.learn).in_place_of(self)
 
         def counts(batch: Mapping[str, Tensor], lengths: Any) -> np.ndarray:
             counted = offsets_of(batch["labels"][0].ne(IGNORED).cpu().numpy())
@@ -175,12 +189,13 @@ class CausalLM(BuiltIn):
         sequences = self._sequences(_numbers(listed, waits=True) if listed else None, lengths)
         parts = {role: [self._joined(field)] for role, field in fields.items()}
         batches = CausalBatches(parts, self.pad_id, self._arrangement.form == "padded")
-        return Part(
-            next(batches(dict.fromkeys(parts, kept.cumsum() - kept), self._arrangement.place(lengths), sequences))
-        )
+        layout, starts = self._arrangement.place(lengths), kept.cumsum() - kept
+        if layout.skipped is not None:  # what it skips was never joined
+            starts -= layout.skipped
+        return Part(next(batches(dict.fromkeys(parts, starts), layout, sequences)))
 
     def _joined(self, field: Field) -> Tensor:
-        items = field.items if self.max_length is None else [item[: self.max_length] for item in field.items]
+        items = field.items if self.max_length is None else list(map(itemgetter(self._arrangement.cut), field.items))
         return cast(concatenate(items, field.where)[0], torch.int64, field.where)
 
     def from_columns(self, data: Any, path: tree.Path) -> Part:

@@ -1,7 +1,7 @@
 """How many labels of each row a loss will count."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,16 +19,28 @@ from batchloom.sampling.keys import scan
 IGNORED = -100  # the label that torch's cross-entropy leaves out
 
 
-def count_labels(dataset: Any, name: str | None, kept: slice) -> np.ndarray:
-    """Count the labels other than -100 in the `kept` part of each row of a field or, without a `name`, of bare rows."""
+class Counted(NamedTuple):
+    """Which positions of a row reach a loss. `Sizing` explains the fields."""
+
+    max_length: int | None
+    keep_end: bool
+    blank_first: bool
+
+    def span(self, lengths: Any) -> tuple[Any, Any]:
+        """Return the first of them, and the one after the last, for a row's length or an array of these."""
+        kept = lengths if self.max_length is None else np.minimum(lengths, self.max_length)
+        start = (lengths - kept) * self.keep_end
+        return start + self.blank_first, start + kept
+
+
+def count_labels(dataset: Any, name: str, kept: Counted) -> np.ndarray:
+    """Count the labels other than -100 in the `kept` part of each row of a field."""
     if isinstance(dataset, Rows):
         return _in_column(as_sequences(as_column(_labels(dataset.data, name))), kept)
     return scan(dataset, partial(_in_sample, name, kept))
 
 
-def _labels(node: Any, name: str | None) -> Any:
-    if name is None:
-        return node
+def _labels(node: Any, name: str) -> Any:
     fields = tree.fields(node) or {}
     if name not in fields:
         raise ValueError(
@@ -43,17 +55,17 @@ def _counted(labels: Tensor) -> np.ndarray:
     return (labels if labels.is_floating_point() else labels.long()).ne(IGNORED).cpu().numpy()
 
 
-def _in_sample(name: str | None, kept: slice, sample: Any) -> int:
+def _in_sample(name: str, kept: Counted, sample: Any) -> int:
     labels = torch.atleast_1d(as_tensor(_labels(sample, name), "The labels"))
-    return int(_counted(labels[kept]).sum())
+    return int(_counted(labels[slice(*kept.span(len(labels)))]).sum())
 
 
-def _in_column(column: Column, kept: slice) -> np.ndarray:
+def _in_column(column: Column, kept: Counted) -> np.ndarray:
     counts = []
     for values, lengths in row_blocks(column):
         counted = _counted(own_tensor(values))
         at_position = counted.sum(tuple(range(1, counted.ndim)))
-        place = positions(0, lengths)
-        at_position[(place < kept.start) | (place >= (kept.stop or np.inf))] = 0
+        place, (starts, stops) = positions(0, lengths), kept.span(lengths)
+        at_position[(place < starts.repeat(lengths)) | (place >= stops.repeat(lengths))] = 0
         counts.append(np.diff(offsets_of(at_position)[offsets_of(lengths)]))
     return np.concatenate(counts)

@@ -15,8 +15,10 @@ from batchloom.collate.padded_samples import pad_arrays, pad_vectors, real_posit
 from batchloom.collate.sequences import (
     Derived,
     DType,
+    Keep,
     SequenceCollate,
     arranged,
+    check_keep,
     check_val,
     converting,
     field_name,
@@ -46,7 +48,8 @@ class Pad(SequenceCollate):
         round_to: Rounds the padded length up to a multiple of this.
         use_shared_mem: Puts the batch in shared memory.
         side: Where the padding of a sequence goes.
-        max_length: Keeps at most so many positions, from the start of each row. It acts before `round_to`.
+        max_length: Keeps at most so many positions of each row. It acts before `round_to`.
+        keep: Which end of a row `max_length` keeps. With "end", a history keeps its newest items.
         mask: The name of a new field that is True at real positions. The samples must be mappings.
         lengths: The name of a new field with each row's length, after any cut. With several axes it has a column
             for each.
@@ -68,6 +71,7 @@ class Pad(SequenceCollate):
         *,
         side: Literal["left", "right"] = "right",
         max_length: int | None = None,
+        keep: Keep = "start",
         mask: str | None = None,
         lengths: str | None = None,
         axis: int | Sequence[int] | None = None,
@@ -80,6 +84,7 @@ class Pad(SequenceCollate):
             raise ValueError(f"side is {side!r}. Give 'left' or 'right'.")
         self.side = side
         self.max_length = optional_integer("max_length", max_length)
+        self.keep = check_keep(keep)
         self.mask = field_name("mask", mask)
         self.lengths = field_name("lengths", lengths)
         self.axis = parse_axis(axis)
@@ -90,12 +95,12 @@ class Pad(SequenceCollate):
 
     @property
     def _padding(self) -> Arrangement:
-        return Arrangement("padded", self.round_to, self.max_length, self.side == "left")
+        return Arrangement("padded", self.round_to, self.max_length, self.side == "left", keep_end=self.keep == "end")
 
     @property
     def sizing(self) -> Sizing:
         axes = (self.axis,) if isinstance(self.axis, int) else self.axis
-        return Sizing(padded=True, axes=axes, max_length=self.max_length, round_to=self.round_to)
+        return Sizing(True, axes, self.max_length, self.round_to, keep_end=self.keep == "end")
 
     def alters_equal_lengths(self) -> bool:
         return any((self.dtype, self.round_to, self.max_length, self.mask, self.lengths))

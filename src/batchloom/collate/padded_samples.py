@@ -25,7 +25,9 @@ def pad_vectors(
     values, lengths = concatenate(field.items, field.where, dtype)
     kept = padding.kept(lengths)
     if kept is not lengths:
-        values = values[upload(positions(lengths.cumsum() - lengths, kept), values.device)]
+        values = values[
+            upload(positions(lengths.cumsum() - (kept if padding.keep_end else lengths), kept), values.device)
+        ]
     if dtype is not None:
         values = cast(values, dtype, field.where)
     rows, width = len(kept), padding.width(kept)
@@ -88,7 +90,7 @@ class _Box:
     def __init__(self, field: Field, padding: Arrangement) -> None:
         self._field = field
         self._left = [padding.left and axis in field.axes for axis in range(field.rank)]
-        self.cuts = tuple(slice(padding.max_length if axis in field.axes else None) for axis in range(field.rank))
+        self.cuts = tuple(padding.cut if axis in field.axes else slice(None) for axis in range(field.rank))
         self.sizes = []
         for axis, lengths in enumerate(field.shapes.T):
             if axis in field.axes:
@@ -115,7 +117,7 @@ class _Box:
                 yield (slice(start, start + 1), *place), piece[None] if hasattr(piece, "shape") else [piece]
 
     def _span(self, axis: int, length: int) -> slice:
-        kept, size = min(length, self.cuts[axis].stop or length), self.sizes[axis]
+        kept, size = len(range(length)[self.cuts[axis]]), self.sizes[axis]
         return slice(size - kept, size) if self._left[axis] else slice(0, kept)
 
 
@@ -149,7 +151,9 @@ def _pad_compiled(
     targets = np.arange(0, total, width, dtype=np.int64)
     if padding.left:
         targets += width - kept
-    batch = compiled_lay_out(rows, np.add.accumulate(lengths) - lengths, kept, targets, total, fill)
+    batch = compiled_lay_out(
+        rows, np.add.accumulate(lengths) - (kept if padding.keep_end else lengths), kept, targets, total, fill
+    )
     return torch.from_numpy(canonical(batch.reshape(len(rows), width, *batch.shape[1:])))
 
 
@@ -159,7 +163,7 @@ def _pad_first_axis(
     kept = padding.kept(lengths)
     width = padding.width(kept)
     if kept is not lengths:
-        rows = [row[: padding.max_length] for row in rows]
+        rows = [row[padding.cut] for row in rows]
     if kept.min() == width:
         return torch.stack(rows)
     fill = scalar_on(fill_value(val, rows[0].dtype, where), rows[0].device)

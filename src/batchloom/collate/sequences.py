@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from batchloom.columns.layout import Arrangement
 from batchloom.columns.rows import ragged_columns
 from batchloom.columns.samples import NUMBERS, stack
 
+Keep = Literal["start", "end"]
 DType = torch.dtype | np.dtype | type | str
 
 
@@ -170,6 +171,12 @@ def parse_axis(axis: int | Sequence[int] | None) -> int | tuple[int, ...] | None
     if not axes or not numbers or len(set(axes)) < len(axes):
         raise TypeError(f"axis is {axis!r}. Give the number of an axis of a row, or several different ones.")
     return tuple(map(int, axes)) if isinstance(axis, Sequence) else int(axis)
+
+
+def check_keep(keep: Any) -> Keep:
+    if keep not in ("start", "end"):
+        raise ValueError(f"keep is {keep!r}. Give 'start' or 'end'.")
+    return keep
 
 
 def check_val(val: Any) -> Any:

@@ -128,7 +128,13 @@ class Arrangement(NamedTuple):
     left: bool = False  # whether a padded row has its padding before it
     pack_length: int = 0
     least: int = 0  # the width of a batch of empty rows, before it is rounded
+    keep_end: bool = False  # whether `max_length` keeps a row's end, and not its start
     blank_first: bool = False  # whether each row leaves its first position to the fill
+
+    @property
+    def cut(self) -> slice:
+        """What is kept of a row."""
+        return slice(-self.max_length, None) if self.keep_end and self.max_length else slice(self.max_length)
 
     def kept(self, lengths: np.ndarray) -> np.ndarray:
         return lengths if self.max_length is None else np.minimum(lengths, self.max_length)
@@ -141,7 +147,7 @@ class Arrangement(NamedTuple):
         """
         kept, bounds = self.kept(lengths), np.array([0, len(lengths)]) if bounds is None else bounds
         shapes, targets = getattr(self, f"_{self.form}")(kept, bounds)
-        layout = Layout(bounds, shapes, targets, kept)
+        layout = Layout(bounds, shapes, targets, kept, lengths - kept if self.keep_end else None)
         return layout.without_firsts() if self.blank_first else layout
 
     def sizes(self, lengths: np.ndarray, bounds: np.ndarray) -> np.ndarray:
