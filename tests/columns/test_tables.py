@@ -266,3 +266,18 @@ def test_a_series_with_the_same_index_or_unrelated_labels_is_taken_by_position()
     for other in (frame["x"], frame["x"].reset_index(drop=True)):
         taken, *_ = [pair() for pair in pairings_by_position(frame, other)]
         assert taken["x"].tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("view", [pa.list_view, pa.large_list_view])
+def test_list_views_are_lists(view):
+    rows, pairs = [[1, 2], [], [3, 4, 5], [6]], [[[1, 2]], [], [[3, 4], [5, 6]], [[7, 8]]]
+    lists = pa.array(rows, view(pa.int32()))
+    for array in (lists, lists[1:], lists.take([2, 0, 2, 1]), pa.chunked_array([lists[2:], lists[:0], lists])):
+        assert bl.as_columns(array).tolist() == array.to_pylist()
+    assert np.shares_memory(bl.as_columns(lists[2:]).values, lists.values.to_numpy())
+    assert bl.as_columns(pa.array(pairs, view(view(pa.int8())))).tolist() == pairs
+    structs = pa.array([[{"a": 1}, {"a": 2}], [{"a": 3}]], view(pa.struct({"a": pa.int8()})))
+    assert bl.as_columns(structs.take([1, 0]))["a"].tolist() == [[3], [1, 2]]
+    assert len(bl.as_columns(lists[:0])) == 0
+    with pytest.raises(ValueError, match="null in row 1"):
+        bl.as_columns(pa.array([[1], None], view(pa.int32())))

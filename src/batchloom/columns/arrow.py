@@ -74,7 +74,11 @@ def _unserved(kind: pa.DataType, path: tree.Path, why: str = "which no tensor ho
 
 
 def _is_list(kind: pa.DataType) -> bool:
-    return types.is_list(kind) or types.is_large_list(kind)
+    return types.is_list(kind) or types.is_large_list(kind) or _is_list_view(kind)
+
+
+def _is_list_view(kind: pa.DataType) -> bool:
+    return types.is_list_view(kind) or types.is_large_list_view(kind)
 
 
 def _is_text(kind: pa.DataType) -> bool:
@@ -118,6 +122,10 @@ def _flattened(lists: pa.ChunkedArray) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Return the values under some lists, and each list's length. Arrow's own `flatten` copies around nulls."""
     values, lengths = [], []
     for chunk in _chunks(lists):
+        if _is_list_view(chunk.type):  # its lists may lie in any order, and are then copied
+            values.append(chunk.flatten())
+            lengths.append(pc.list_value_length(chunk).fill_null(0).to_numpy())
+            continue
         if _is_list(chunk.type):
             offsets = chunk.offsets.to_numpy()
         else:
