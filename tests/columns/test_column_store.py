@@ -13,7 +13,17 @@ import pytest
 import torch
 from columns.plain import DTYPES, HOLDERS, assert_own_tensors, assert_same, numbers, ragged, sequences
 
-from batchloom import LengthBuckets, Ragged, TensorLoader, concat_rows, iter_batches, load_columns, save_columns
+from batchloom import (
+    LengthBuckets,
+    Ragged,
+    TensorLoader,
+    Windows,
+    concat_rows,
+    iter_batches,
+    load_columns,
+    save_columns,
+    take_rows,
+)
 
 
 @pytest.fixture
@@ -59,6 +69,52 @@ def test_pieces_are_stored_one_after_another(tmp_path):
 def test_a_store_is_versioned_plain_npy_files(store):
     assert json.loads((store / "columns.json").read_text())["version"] == 1
     assert {np.load(file, allow_pickle=False).shape for file in store.glob("*.npy")} == {(4, 2), (6,), (5,)}
+
+
+def bytes_in(folder):
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def test_windows_store_their_series_once(tmp_path):
+    series = ragged(numbers(20_000, dtype=torch.int64), [500] * 40)
+    windows = Windows(series, 150, min_size=2)
+    early = take_rows(windows, windows.starts + windows.lengths.numpy() <= 250)
+    for number, (column, used) in enumerate(
+        [(windows, 20_000), (early, 10_000), (concat_rows([early, early]), 10_000)]
+    ):
+        save_columns(folder := tmp_path / str(number), {"w": column})
+        save_columns(again := tmp_path / f"{number} again", pickle.loads(pickle.dumps(load_columns(folder))))
+        assert 8 * used < bytes_in(folder) == bytes_in(again) < 1.1 * 8 * used
+        assert_same(*(list(iter_batches(each, 999)) for each in (load_columns(again)["w"], column)))
+        assert json.loads((folder / "columns.json").read_text())["version"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*give no window")
+@pytest.mark.parametrize("seed", range(12))
+def test_any_choice_of_windows_comes_back(tmp_path, monkeypatch, seed):
+    rng, dtype = np.random.default_rng(seed), [torch.float32, torch.bfloat16][seed % 2]
+    monkeypatch.setattr("batchloom.columns.store._WINDOWS_AT_ONCE", int(rng.choice([7, 1000])))
+    parts = [Ragged.from_sequences(sequences([9, *rng.integers(0, 12, 3)], 2, dtype=dtype, seed=at)) for at in range(2)]
+    windows = Windows(concat_rows(parts), 5, stride=int(rng.integers(1, 4)), min_size=[None, 1, 3][seed % 3])
+    chosen = [rng.random(len(windows)) < 0.7, rng.integers(0, len(windows), 20), [0], slice(None, None, -1)]
+    pieces = [windows, *(windows[rows] for rows in chosen), parts[0]]
+    pieces = [pieces[at] for at in rng.permutation(len(pieces))]
+    save_columns(tmp_path, iter(pieces))
+    assert_same_rows(load_columns(tmp_path), concat_rows(pieces))
+
+
+def test_windows_that_share_nothing_are_stored_as_ever(tmp_path):
+    save_columns(tmp_path, Windows(numbers(9), 4, stride=4))
+    assert json.loads((tmp_path / "columns.json").read_text())["version"] == 1
+    assert load_columns(tmp_path).offsets.tolist() == [0, 4, 8]
+
+
+@pytest.mark.parametrize("table", [[[6, 1, 4, 1, 0]], [[6, 0, 4, 1, -1]], [[6, 0, 4]], [[7, 0, 1, 0, 0], [-1] * 5]])
+def test_a_damaged_table_of_windows_is_refused(tmp_path, table):
+    save_columns(tmp_path, Windows(numbers(9), 4))
+    np.save(tmp_path / "0.runs.npy", np.array(table, np.int64))
+    with pytest.raises(ValueError, match="cannot be opened"):
+        load_columns(tmp_path)
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):
@@ -108,6 +164,7 @@ def edit_manifest(store, **changes):
     ("damage", "message"),
     [
         (lambda store: edit_manifest(store, version=2), "version is 2.*Upgrade"),
+        (lambda store: edit_manifest(store, version=3, windows=[1]), "version is 3, not 2.*Upgrade"),
         (lambda store: edit_manifest(store, rows=9), "9 rows, but has 4"),
         (lambda store: (store / "columns.json").write_text("{"), ""),
         (lambda store: (store / "0.npy").unlink(), "0.npy"),

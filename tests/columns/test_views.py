@@ -198,6 +198,8 @@ def test_gradients_flow_through_views():
         (lambda: bl.Windows(torch.ones(3), 4), "longest series has 3"),
         (lambda: bl.Windows(torch.ones(3), 2, stride=0), "stride"),
         (lambda: bl.Windows({"a": torch.ones(3)}, 1), "Give one of them"),
+        (lambda: bl.Windows(torch.ones(3), 2, min_size=3), "more than size=2"),
+        (lambda: bl.Windows(torch.ones(3), 6, stride=2, min_size=3), "needs 4 steps.*stride=1"),
         (lambda: bl.Windows(["a"], 1), "strings"),
     ],
 )
@@ -225,6 +227,24 @@ def test_a_series_too_short_for_a_window_is_named():
     with pytest.warns(UserWarning, match="1 of 3 series.*series 1"):
         windows = bl.Windows(bl.Ragged.from_sequences([[1, 2], [3], [4, 5]]), 2)
     assert windows.tolist() == [[1, 2], [4, 5]] and windows.series.tolist() == [0, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*give no window")
+@pytest.mark.parametrize(
+    ("size", "stride", "least"), [(5, 1, 1), (5, 1, 3), (5, 2, 2), (4, 3, 1), (4, 9, 2), (3, 1, 3)]
+)
+def test_shorter_windows_begin_each_series(gather_form, size, stride, least):
+    series = sequences([9, 1, 0, 4, 13, 2])
+    windows = bl.Windows(bl.Ragged.from_sequences(series), size, stride=stride, min_size=least)
+    places = [
+        (at, max(0, end - size), end)
+        for at, steps in enumerate(series)
+        for end in range(least, len(steps) + 1)
+        if (end - size) % stride == 0
+    ]
+    assert list(zip(windows.series, windows.starts, windows.starts + windows.lengths.numpy(), strict=True)) == places
+    copied = bl.Ragged.from_sequences([series[at][start:end] for at, start, end in places])
+    assert_same(epoch(windows, bl.LengthBuckets(3)), epoch(copied, bl.LengthBuckets(3)))
 
 
 def test_blocks_of_a_token_stream_feed_a_causal_model():

@@ -44,6 +44,7 @@ class Column(ABC):
 
     kind: Kind
     listed = False  # whether it is ragged only because its rows came as lists, and not because a user chose so
+    overlaps = False  # whether its rows are windows that share values, which a store should hold only once
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -239,7 +240,7 @@ class View(Column):
     """A column over the values of another. It has the same rows, unless a subclass says otherwise."""
 
     def __init__(self, column: Column) -> None:
-        self.kind, self.listed, self.viewed = column.kind, column.listed, column
+        self.viewed, self.kind, self.listed, self.overlaps = column, column.kind, column.listed, column.overlaps
 
     def __len__(self) -> int:
         return len(self.viewed)

@@ -23,12 +23,14 @@ from batchloom.columns.gather import row_blocks
 from batchloom.columns.mapped import map_file, map_to_edit
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Data, columns_of, common_length, count_rows, usable
+from batchloom.columns.windows import Runs, as_runs
 
 if sys.platform != "win32":
     import fcntl
 
-VERSION = 1
+VERSION = 2  # which added windows. A store without any is written as version 1, for earlier releases to open
 MANIFEST = "columns.json"
+_WINDOWS_AT_ONCE = 1 << 21
 _TEXT = "utf8"  # no dtype of torch, so a release without strings refuses the store
 
 
@@ -39,6 +41,7 @@ def save_columns(folder: str | os.PathLike[str], data: Data | Iterator[Data]) ->
         folder: A folder that does not exist, or is empty.
         data: Anything that `TensorLoader` takes, or an iterator of such pieces, whose rows are stored one after
             another. Named tuples, dataclasses and mappings are stored as dicts, and a view as the rows that it shows.
+            The values that `Windows` share are stored once.
     """
     with _draft_of(Path(folder), last=MANIFEST) as draft:
         _write(draft, map(usable, data if isinstance(data, Iterator) else [data]))
@@ -57,9 +60,9 @@ def load_columns(folder: str | os.PathLike[str]) -> Any:
         )
     try:
         manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["version"] != VERSION:
-            raise ValueError(f"its format version is {manifest['version']}, not {VERSION}. Upgrade batchloom")
-        data = _open(folder, manifest["columns"], ())
+        if manifest["version"] != (known := VERSION if manifest.get("windows") else 1):
+            raise ValueError(f"its format version is {manifest['version']}, not {known}. Upgrade batchloom")
+        data = _open(folder, manifest["columns"], (), manifest.get("windows", ()))
         if count_rows(data) != manifest["rows"]:
             raise ValueError(f"it should have {manifest['rows']} rows, but has {count_rows(data)}")
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, RecursionError) as error:
@@ -96,6 +99,13 @@ class _GrowingFile:
         self.rows += len(array)
 
 
+def _append_rows(column: Column, values: _GrowingFile, offsets: _GrowingFile | None) -> None:
+    for block, lengths in row_blocks(column):
+        if offsets is not None:
+            offsets.append(values.rows + lengths.cumsum())
+        values.append(block)
+
+
 def _stored_dtype(dtype: torch.dtype) -> np.dtype:
     """numpy has no bfloat16 or 8-bit floats: their bits are stored as integers."""
     return NUMPY_DTYPES[dtype] if dtype in NUMPY_DTYPES else np.dtype(f"int{8 * dtype.itemsize}")
@@ -123,6 +133,7 @@ def _describe(piece: Any, listed: Container[tree.Path] = ()) -> Any:
 def _write(folder: Path, pieces: Iterator[Any]) -> None:
     files: dict[str, _GrowingFile] = {}
     listed: dict[tree.Path, bool] = {}
+    windows: list[int] = []
     columns, rows = None, 0
     with contextlib.ExitStack() as stack:
 
@@ -131,15 +142,21 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
             return files[name]
 
         def append(file: int, column: Column) -> None:
-            values, offsets = f"{file}.npy", f"{file}.offsets.npy"
+            values, offsets, runs = f"{file}.npy", f"{file}.offsets.npy", f"{file}.runs.npy"
             if values not in files:
                 create(values, column.dtype, column.features)
-                if column.kind != "dense":
+                if column.overlaps and column.ragged:
+                    create(runs, torch.int64, (5,))
+                    windows.append(file)
+                elif column.kind != "dense":
                     create(offsets, torch.int64, ()).append(np.zeros(1, np.int64))
-            for block, lengths in row_blocks(column):
-                if offsets in files:
-                    files[offsets].append(files[values].rows + lengths.cumsum())
-                files[values].append(block)
+            if runs not in files:
+                return _append_rows(column, files[values], files.get(offsets))
+            for first in range(0, len(column), _WINDOWS_AT_ONCE):
+                chosen = np.arange(first, min(first + _WINDOWS_AT_ONCE, len(column)))
+                shared, table = as_runs(column, chosen, files[values].rows)
+                files[runs].append(table)
+                _append_rows(shared, files[values], None)
 
         for number, piece in enumerate(pieces):
             if not (count := common_length(piece)):
@@ -158,7 +175,8 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
         if columns is None:
             raise ValueError("There are no pieces with rows to save. Give at least one row.")
         manifest = stack.enter_context((folder / MANIFEST).open("wb"))
-        manifest.write(json.dumps({"version": VERSION, "rows": rows, "columns": described}).encode())
+        version = {"version": VERSION, "windows": windows} if windows else {"version": 1}
+        manifest.write(json.dumps({**version, "rows": rows, "columns": described}).encode())
         for growing in files.values():
             growing.write_header()
         for written in (manifest, *(growing.file for growing in files.values())):
@@ -166,9 +184,9 @@ def _write(folder: Path, pieces: Iterator[Any]) -> None:
             os.fsync(written.fileno())
 
 
-def _open(folder: Path, node: Mapping[str, Any], path: tree.Path) -> Any:
+def _open(folder: Path, node: Mapping[str, Any], path: tree.Path, windows: Container[int]) -> Any:
     if "fields" in node:
-        children = {key: _open(folder, child, tree.below(path, key)) for key, child in node["fields"]}
+        children = {key: _open(folder, child, tree.below(path, key), windows) for key, child in node["fields"]}
         return tree.rebuild({"dict": {}, "list": [], "tuple": ()}[node["kind"]], children)
     file = folder / f"{int(node['file'])}.npy"
     dtype = torch.uint8 if node["dtype"] == _TEXT else getattr(torch, node["dtype"])
@@ -179,6 +197,8 @@ def _open(folder: Path, node: Mapping[str, Any], path: tree.Path) -> Any:
         values = torch.from_numpy(map_to_edit(file)).view(dtype)
     if node["kind"] == "dense":
         return values
+    if node["file"] in windows:
+        return Runs(values, map_file(file.with_suffix(".runs.npy")))
     rows = Ragged(values, map_file(file.with_suffix(".offsets.npy")))
     if node["kind"] == "text":
         return Chunks("text", [values], rows.offsets.numpy())

@@ -94,7 +94,9 @@ def _joined(columns: Sequence[Column]) -> Column:
             bounds.append(bounds[-1] + size)
         own, lengths[first:stop] = column.locate(np.arange(len(column)))
         starts[first:stop] = own + np.take(shifts, np.searchsorted(bounds[1:-1], own, "right"))
-    return _Joined(columns[0].kind, sources, starts, lengths)
+    joined = _Joined(columns[0].kind, sources, starts, lengths)
+    joined.overlaps = any(column.overlaps for column in columns)
+    return joined
 
 
 class _Joined(View):
@@ -108,4 +110,8 @@ class _Joined(View):
         return self._sources
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Joined, (self.kind, self._sources, *self.locate(np.arange(len(self)))), {"listed": self.listed}
+        return (
+            _Joined,
+            (self.kind, self._sources, *self.locate(np.arange(len(self)))),
+            {"listed": self.listed, "overlaps": self.overlaps},
+        )

@@ -1,13 +1,15 @@
-"""`Windows`: stretches of one length, cut from one series or from several."""
+"""`Windows`: stretches cut from one series or from several, and the form in which a store holds them."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from batchloom._checks import integer
+from batchloom._checks import integer, optional_integer
 from batchloom._spans import offsets_of
-from batchloom.columns.column import Column, View, as_column
+from batchloom.columns.arrays import Array
+from batchloom.columns.column import Column, Spans, View, as_column
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import usable
 
@@ -22,14 +24,25 @@ class Windows(View):
             row. No window crosses a series' end, and steps after its last whole window are left out.
         size: The steps of each window.
         stride: The steps from one window's start to the next.
+        min_size: Adds the shorter windows at each series' start, of at least so many steps. Their ends lie `stride`
+            apart too.
 
     >>> windows = Windows(Ragged.from_sequences([[1, 2, 3], [7, 8]]), 2)
     >>> windows.tolist(), windows.series.tolist(), windows.starts.tolist()
     ([[1, 2], [2, 3], [7, 8]], [0, 0, 1], [0, 1, 0])
+    >>> Windows(np.arange(4), 3, min_size=2).tolist()
+    [[0, 1], [0, 1, 2], [1, 2, 3]]
     """
 
-    def __init__(self, values: Tensor | np.ndarray | Column, size: int, *, stride: int = 1) -> None:
+    min_size: int | None = None
+
+    def __init__(
+        self, values: Tensor | np.ndarray | Column, size: int, *, stride: int = 1, min_size: int | None = None
+    ) -> None:
         self.size, self.stride = integer("size", size), integer("stride", stride)
+        self.min_size = optional_integer("min_size", min_size)
+        if (self.min_size or 0) > self.size:
+            raise ValueError(f"min_size is {min_size}, which is more than size={size}. Lower it.")
         if isinstance(converted := usable(values), dict):
             raise TypeError(
                 f"Windows' values have the columns {list(converted)}. Give one of them, or one array whose first "
@@ -40,18 +53,28 @@ class Windows(View):
             raise TypeError("Windows' values are strings. Give numbers, such as their token ids.")
         # The steps of a view or of Arrow's chunks do not lie side by side, so such a series is copied once.
         super().__init__(column if column.ragged else Ragged(column.dense_array(), [0, len(column)]))
-        self.listed = False
+        self.listed, self.overlaps = False, self.overlaps or self.stride < self.size
         self._origins, lengths = self.viewed.locate(np.arange(len(self.viewed)))
-        counts = np.maximum(0, (lengths - self.size) // self.stride + 1)
+        counts = np.maximum(0, (lengths - self._shortest) // self.stride + 1)
+        option = f"size={size}" if min_size is None else f"min_size={min_size}"
+        fix = f"Give a lower {'size or ' if min_size is None else ''}min_size{' with stride=1' if stride > 1 else ''}"
         if not counts.any():
-            raise ValueError(f"size is {size}, but the longest series has {lengths.max(initial=0)} steps. Lower it.")
+            raise ValueError(
+                f"With {option}, a window needs {self._shortest} steps, but the longest series has "
+                f"{lengths.max(initial=0)} steps. {fix}."
+            )
         if not counts.all():
             warnings.warn(
-                f"{(counts == 0).sum()} of {len(counts)} series have fewer than size={size} steps, and give no window; "
-                f"the first is series {counts.argmin()}. Lower size, or leave them out with take_rows.",
+                f"{(counts == 0).sum()} of {len(counts)} series have fewer than {self._shortest} steps, and give no "
+                f"window with {option}; the first is series {counts.argmin()}. {fix}, or leave them out with take_rows.",
                 stacklevel=2,
             )
         self._firsts = offsets_of(counts)
+
+    @property
+    def _shortest(self) -> int:
+        """Where the first window of a series ends."""
+        return self.size if self.min_size is None else self.min_size + (self.size - self.min_size) % self.stride
 
     @property
     def series(self) -> np.ndarray:
@@ -61,12 +84,59 @@ class Windows(View):
     @property
     def starts(self) -> np.ndarray:
         """For each window, its first step within its series."""
-        return (np.arange(len(self)) - self._firsts[self.series]) * self.stride
+        return self.locate(np.arange(len(self)))[0] - self._origins[self.series]
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         series = self._firsts[1:-1].searchsorted(rows, "right")
-        starts = self._origins[series] + (rows - self._firsts[series]) * self.stride
-        return starts, np.full(len(rows), self.size)
+        ends = self._shortest + (rows - self._firsts[series]) * self.stride
+        lengths = np.minimum(ends, self.size)
+        return self._origins[series] + ends - lengths, lengths
+
+
+class Runs(Column):
+    """Ragged rows that may overlap. Each line of `table` stands for a run of them, which moves on by even steps.
+
+    A line has the count of rows, the first one's start and length, and by how much these two grow from row to row.
+    """
+
+    kind, overlaps = "ragged", True
+
+    def __init__(self, values: Array, table: np.ndarray) -> None:
+        if table.dtype != np.int64 or table.shape[1:] != (5,) or (table[:, 0] < 1).any():
+            raise ValueError("its table of windows is damaged")
+        self._values, self._table, self._firsts = values, table, offsets_of(table[:, 0])
+        self.checked_spans(np.concatenate([self._firsts[:-1], self._firsts[1:] - 1]))
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    @property
+    def parts(self) -> Sequence[Array]:
+        return (self._values,)
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        runs = self._firsts[1:-1].searchsorted(rows, "right")
+        (_, starts, lengths, moves, growth), steps = np.asarray(self._table)[runs].T, rows - self._firsts[runs]
+        return starts + steps * moves, lengths + steps * growth
+
+
+def as_runs(column: Column, rows: np.ndarray, base: int) -> tuple[Column, np.ndarray]:
+    """Return the values that some rows use, each once, and the table for `Runs` if these lie from `base` on."""
+    starts, lengths = column.checked_spans(rows)
+    order = starts.argsort(kind="stable")
+    rising, reach = starts[order], np.maximum.accumulate((starts + lengths)[order])
+    opens = np.append(True, rising[1:] >= reach[:-1])  # rows that only touch may lie in two parts
+    firsts, sizes = rising[opens], reach[np.append(opens[1:], True)] - rising[opens]
+    moved = np.empty_like(starts)
+    moved[order] = rising + (base + offsets_of(sizes)[:-1] - firsts)[opens.cumsum() - 1]
+
+    spans = np.stack([moved, lengths], 1)
+    steps = np.diff(spans, axis=0, append=spans[-1:])
+    turns = np.append(True, (steps[1:] != steps[:-1]).any(1))
+    # The step after a run's last row differs too, but that row needs no line of its own.
+    heads = np.flatnonzero(turns & ~(np.append(False, ~turns[:-1]) & np.append(turns[1:], True)))
+    table = np.column_stack([np.diff(heads, append=len(rows)), spans[heads], steps[heads]])
+    return Spans("ragged", column.parts, firsts, sizes), table
