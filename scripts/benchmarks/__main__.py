@@ -6,6 +6,7 @@ from pathlib import Path
 
 import classes
 import feeding
+import grouping
 import planning
 import reading
 import real
@@ -31,6 +32,8 @@ WORKLOADS = {
     "flat": unpadded.flat,
     "packs": unpadded.packs,
     "folded": unpadded.folded,
+    "groups": partial(grouping.groups, strings=False),
+    "string_groups": partial(grouping.groups, strings=True),
     "arrow": stored.arrow,
     "stores": stored.stores,
     "cold": stored.cold,

@@ -15,6 +15,7 @@ from batchloom.collate.pad import Pad, collate_with_padding
 from batchloom.collate.simple import Append, AsList, Stack
 from batchloom.columns.batches import cat, iter_batches
 from batchloom.columns.convert import as_columns
+from batchloom.columns.grouping import group_rows
 from batchloom.columns.ragged import Ragged
 from batchloom.columns.rows import Rows
 from batchloom.columns.store import load_columns, save_columns
@@ -133,6 +134,7 @@ __all__ = [
     "concat_rows",
     "draw_comparison",
     "fold_padding",
+    "group_rows",
     "iter_batches",
     "load_columns",
     "load_run",

@@ -1,6 +1,6 @@
 """Arrow's arrays as columns over the same memory. This module imports pyarrow, so it is loaded on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,16 @@ def keys_of(array: pa.ChunkedArray) -> np.ndarray | None:
     if _is_list(array.type) or types.is_fixed_size_list(array.type):
         return pc.list_value_length(array).to_numpy()
     return array.to_numpy() if types.is_integer(array.type) or _is_text(array.type) else None
+
+
+def codes_of_text(blocks: Iterable[tuple[Any, np.ndarray]]) -> np.ndarray:
+    """Number the distinct strings in blocks of bytes and lengths."""
+    buffers = ((len(lengths), offsets_of(lengths), np.asarray(values)) for values, lengths in blocks)
+    chunks = [
+        pa.Array.from_buffers(pa.large_binary(), rows, [None, *map(pa.py_buffer, rest)]) for rows, *rest in buffers
+    ]
+    encoded = pa.chunked_array(chunks).dictionary_encode()  # its chunks share one dictionary
+    return np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
 
 
 def _fix(first: str, path: tree.Path) -> str:

@@ -66,7 +66,8 @@ class Windows(View):
         if not counts.all():
             warnings.warn(
                 f"{(counts == 0).sum()} of {len(counts)} series have fewer than {self._shortest} steps, and give no "
-                f"window with {option}; the first is series {counts.argmin()}. {fix}, or leave them out with take_rows.",
+                f"window with {option}; the first is series {counts.argmin()}. {fix}, or leave them out with "
+                "take_rows.",
                 stacklevel=2,
             )
         self._firsts = offsets_of(counts)
