@@ -73,7 +73,10 @@ class Graphs(EndToEnd):
 
     def _node_field(self, graph: Any, sequences: Sequence[Any]) -> Any:
         if not isinstance(graph, Mapping):
-            raise TypeError(f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate.")
+            raise TypeError(
+                f"Graphs takes mappings, not a {type(graph).__name__}. For PyG's Data, use PyG's collate, "
+                "Batch.from_data_list, or convert the graphs with as_columns."
+            )
         if taken := {"batch", "ptr"} & set(graph):
             raise ValueError(f"Graphs adds the field {taken.pop()!r}, which the data has. Rename it.")
         if unknown := [name for name in self.shift or () if name not in graph]:
@@ -101,7 +104,8 @@ class Graphs(EndToEnd):
             elif "index" in name or name == "face":
                 self.warn_once(
                     f"PyG would take {name!r} for node numbers and shift it, but Graphs leaves it as it is. "
-                    f"If it holds node numbers, give Graphs(shift=[{name!r}]), and if not, Graphs(shift=[])."
+                    f"If it holds node numbers, give Graphs(shift=[{name!r}]), and if not, Graphs(shift=[]). "
+                    "That adds each graph's count of nodes: for any other __inc__, use PyG's Batch.from_data_list."
                 )
 
     def _refuse_edge_field(self, nodes: Any, lengths: Mapping[Any, Any]) -> None:

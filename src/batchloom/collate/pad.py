@@ -119,7 +119,10 @@ class Pad(SequenceCollate):
 
     def join_other(self, field: Field, *, alone: bool = False) -> Part:
         if field.is_array and alone:
-            raise ValueError(f"axis is {self.axis}, but the rows of {field.where} have {field.rank} axes. Lower it.")
+            raise ValueError(
+                f"axis is {self.axis}, but the rows of {field.where} have {field.rank} axes. "
+                f"Give axes from {-field.rank} to {field.rank - 1}."
+            )
         if field.is_array:  # no option acts on it, but some axis may vary
             self._warn_of_later_axes(field)
             return self._plain.join_field(Field(field.items, field.path, None if self.axis is None else (0,)))

@@ -87,7 +87,8 @@ class Append(BuiltIn):
             return tensor
         if not -tensor.ndim - 1 <= self.batch_axis <= tensor.ndim:
             raise ValueError(
-                f"batch_axis is {self.batch_axis}, but {tree.name(path)} has {tensor.ndim} axes. Lower it."
+                f"batch_axis is {self.batch_axis}, but {tree.name(path)} has {tensor.ndim} axes. "
+                f"Give one from {-tensor.ndim - 1} to {tensor.ndim}."
             )
         return tensor.unsqueeze(self.batch_axis)
 

@@ -19,7 +19,10 @@ _TORCH_DTYPES = {(dtype.kind, dtype.itemsize): name for name, dtype in NUMPY_DTY
 
 def check_array(value: Any, where: str) -> None:
     """Refuse anything but a dense tensor or a numeric array that has a first axis."""
-    if not isinstance(value, Tensor | np.ndarray) or isinstance(value, np.ma.MaskedArray):
+    if hasattr(value, "tocsr"):
+        raise _sparse(where, "toarray()", "tocsr()", "m.indices", "m.data", "m.indptr")
+    refuse_masked(value, where)
+    if not isinstance(value, Tensor | np.ndarray):
         raise TypeError(
             f"{where} is a {type(value).__name__} ({value!r:.40}), not a tensor or numpy array. "
             "Convert it with torch.as_tensor, with Ragged.from_sequences if its rows vary in length, or convert all "
@@ -33,8 +36,22 @@ def check_array(value: Any, where: str) -> None:
 
 
 def check_dense(tensor: Tensor, where: str) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"{where} is a sparse or nested tensor. Give a dense tensor or a Ragged.")
+    if tensor.is_nested:
+        raise TypeError(f"{where} is a nested tensor. Give Ragged.from_sequences(tensor.unbind()).")
+    if tensor.layout is not torch.strided:
+        raise _sparse(where, "to_dense()", "to_sparse_csr()", "m.col_indices()", "m.values()", "m.crow_indices()")
+
+
+def _sparse(where: str, to_dense: str, to_rows: str, indices: str, values: str, offsets: str) -> TypeError:
+    return TypeError(
+        f"{where} is a sparse matrix. Give matrix.{to_dense} or, to keep it sparse, take m = matrix.{to_rows} and give "
+        f"the two columns Ragged({indices}, {offsets}) and Ragged({values}, {offsets})."
+    )
+
+
+def refuse_masked(value: Any, where: str) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{where} is a MaskedArray, whose masked values would be used. Fill it first, with filled().")
 
 
 def dtype_of(array: Array, where: str = "The array") -> torch.dtype:

@@ -1,5 +1,6 @@
 """`as_columns`, which also copies columns from Python's lists: of samples, of one field's values, of PyG's graphs."""
 
+import sys
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -122,6 +123,13 @@ def _from_rows(rows: Sequence[Any], where: str, any_varies: bool) -> Any:
                 "Fill it, drop such rows, or leave the field out with names=."
             )
         rows = [float("nan") if value is None else value for value in rows]
+    if isinstance(rows[0], Tensor | np.ndarray) and rows[0].ndim > 1:
+        features = {tuple(row.shape[1:]) for row in rows if getattr(row, "ndim", 0) == rows[0].ndim and len(row)}
+        if len(features) > 1:
+            raise ValueError(
+                f"{where} has the later axes {list(min(features))} and {list(max(features))}, but a column's rows vary "
+                "only along the first. Put the axis that varies first, or give the samples to DatasetLoader."
+            )
     if _lengths_vary(rows) or (isinstance(rows[0], list) and not any_varies):
         return as_listed(_ragged(rows, where))
     return stack(rows, where)
@@ -147,6 +155,8 @@ def _from_graphs(graphs: Sequence[Any], names: Sequence[Any] | None) -> dict[str
     fields = tree.unzip([graph.to_dict() for graph in graphs], ())
     nodes = np.array([graph.num_nodes or 0 for graph in graphs])
     columns = {name: _graph_field(graphs[0], name, fields[name], nodes) for name in chosen(list(fields), names)}
+    for name in columns:
+        _warn_unless_as_in_pyg(graphs, name, fields[name], nodes)
     # The collate counts each graph's nodes in "x", or else in the first ragged field.
     ragged = {name: column for name, column in columns.items() if isinstance(column, Ragged) and name != "edge_index"}
     of_nodes = [name for name, column in ragged.items() if np.array_equal(column.row_lengths(), nodes)]
@@ -157,6 +167,31 @@ def _from_graphs(graphs: Sequence[Any], names: Sequence[Any] | None) -> dict[str
     return {"x": Ragged(torch.zeros(int(nodes.sum()), 0), offsets_of(nodes)), **columns}
 
 
+def _warn_unless_as_in_pyg(graphs: Sequence[Any], name: str, rows: Sequence[Any], nodes: np.ndarray) -> None:
+    """`Graphs` joins a field along its first axis, or else adds the counts of nodes and joins it along its last."""
+    first, data = graphs[0], sys.modules["torch_geometric.data"].Data
+    is_usual = all(getattr(type(first), rule) is getattr(data, rule) for rule in ("__inc__", "__cat_dim__"))
+    if not isinstance(rows[0], Tensor | int | float) or (is_usual and "batch" not in name):
+        return
+    steps = [
+        torch.as_tensor(graph.__inc__(name, row, graph.stores[0])) for graph, row in zip(graphs, rows, strict=True)
+    ]
+    rank = getattr(rows[0], "ndim", 0)
+    axis = first.__cat_dim__(name, rows[0], first.stores[0]) if rank else None
+    if name != "edge_index" and not any(map(Tensor.any, steps)) and (axis is None or axis % rank == 0):
+        return
+    by_nodes = all((step == count).all() for step, count in zip(steps, nodes.tolist(), strict=True))
+    if not (by_nodes and axis is not None and axis % rank == rank - 1):
+        warnings.warn(
+            f"PyG shifts or joins {name!r} by a rule of {type(first).__name__} that Graphs cannot follow, so their "
+            "batches would differ. Give the graphs to DatasetDataModule or DatasetLoader, with "
+            "collate=Batch.from_data_list.",
+            stacklevel=4,
+        )
+    elif "index" not in name and name != "face":  # of the others, Graphs itself warns
+        warnings.warn(f"PyG shifts {name!r} in a batch. Give Graphs(shift=[{name!r}]).", stacklevel=4)
+
+
 def _graph_field(graph: Any, name: str, rows: Sequence[Any], nodes: np.ndarray) -> Any:
     where = tree.name((name,))
     if not isinstance(rows[0], Tensor) or not rows[0].ndim:
@@ -164,8 +199,6 @@ def _graph_field(graph: Any, name: str, rows: Sequence[Any], nodes: np.ndarray) 
     axis = graph.__cat_dim__(name, rows[0])
     if axis is None:
         return stack(rows, where)
-    if "index" not in name and name != "face" and torch.as_tensor(graph.__inc__(name, rows[0])).any():
-        warnings.warn(f"PyG shifts {name!r} in a batch. Name it in Graphs(shift=[...]).", stacklevel=5)
     column = _ragged([row.movedim(axis, 0) for row in rows], where)
     one_a_graph = (column.row_lengths() == 1).all() and (nodes != 1).any()
     return column.values if one_a_graph and name == "y" else column

@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchloom.columns.arrays import NUMPY_DTYPES, canonical, cast, common_dtype, dtype_of, host_view, own_tensor
+from batchloom.columns.arrays import (
+    NUMPY_DTYPES,
+    canonical,
+    cast,
+    common_dtype,
+    dtype_of,
+    host_view,
+    own_tensor,
+    refuse_masked,
+)
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _DOUBLE = {torch.float64, torch.complex128, np.dtype(np.float64), np.dtype(np.complex128)}
@@ -72,8 +81,7 @@ def as_tensor(item: Any, where: str, target: torch.dtype | None = None) -> Tenso
     if isinstance(item, Tensor):
         return item
     if isinstance(item, np.ndarray):
-        if isinstance(item, np.ma.MaskedArray):
-            raise TypeError(f"{where} is a masked array, whose mask would be lost. Fill it first.")
+        refuse_masked(item, where)
         dtype_of(item, where)
         return own_tensor(item)
     return from_numbers(item, where, target)

@@ -120,7 +120,7 @@ def _from_dataset(dataset: Any, path: tree.Path, names: Sequence[str] | None) ->
     if _reads_its_own_way(dataset):
         raise TypeError(
             f"{tree.name(path)} has a transform, which runs on each row as it is read. Use DatasetDataModule or "
-            "DatasetLoader, or apply it once with map()."
+            "DatasetLoader, or apply it once: dataset.with_format(None).map(transform, batched=True)."
         )
     rows, features, columns = _rows_in_use(dataset), dataset.features, {}  # each read of `features` copies them all
     for name in chosen(_shown(dataset) if names is None else dataset.column_names, names):

@@ -33,7 +33,7 @@ def fields(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, tuple | list):
         return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
     if isinstance(node, Mapping):
-        return node
+        return None if hasattr(node, "tocsr") else node  # one of scipy's sparse matrices is a dict
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
