@@ -166,14 +166,6 @@ INLINE int count_runs(const Job *job, const uint64_t step)
     return 0;
 }
 
-static int is_scattered(const int64_t *lengths, const int64_t *targets, int64_t rows)
-{
-    int found = 0;
-    for (int64_t row = 1; row < rows; row++)
-        found |= (uint64_t)targets[row] < (uint64_t)targets[row - 1] + (uint64_t)lengths[row - 1];
-    return found;
-}
-
 static int copy(const Job *job)
 {
     if (job->lengths)
@@ -201,8 +193,9 @@ static PyObject *outside(void)
     return NULL;
 }
 
-/* Share the rows of `whole` among threads, of which the caller's is one. All have finished when this returns. */
-static PyObject *run(const Job *whole, int threads)
+/* Share the rows of `whole` among threads, of which the caller's is one. All have finished when this returns
+ * whether any has failed. */
+static int run(const Job *whole, int threads)
 {
     Job jobs[MAX_THREADS];
     int failed = 0;
@@ -224,7 +217,7 @@ static PyObject *run(const Job *whole, int threads)
             continue;
         job->begin = whole->lengths ? job->targets[0] : first;
         if (job->begin < jobs[number - 1].begin || job->begin > whole->end)
-            return outside();
+            return 1;
         jobs[number - 1].end = job->begin;
     }
     for (Job *job = jobs + 1; job < jobs + threads; job++) {
@@ -244,7 +237,7 @@ static PyObject *run(const Job *whole, int threads)
         failed |= job->failed;
     }
     Py_END_ALLOW_THREADS
-    return failed ? outside() : Py_NewRef(Py_None);
+    return failed;
 }
 
 static int holds_integers(const Py_buffer *buffer, Py_ssize_t count)
@@ -309,7 +302,7 @@ static PyObject *take(PyObject *module, PyObject *arguments)
     if (source && holds_integers(&starts, out.len / source->width)) {
         const int64_t rows = starts.len / 8;
         const Job job = {.source = source, .starts = starts.buf, .rows = rows, .end = rows, .out = out.buf};
-        result = run(&job, threads);
+        result = run(&job, threads) ? outside() : Py_NewRef(Py_None);
     }
     PyBuffer_Release(&out);
     PyBuffer_Release(&starts);
@@ -337,12 +330,12 @@ static PyObject *lay_out(PyObject *module, PyObject *arguments)
             zero &= value[at] == 0;
         for (Py_ssize_t at = 0; !zero && at < PATTERN; at += size)
             memcpy(pattern + at, value, (size_t)size);
-        const Job job = {.source = source, .starts = starts.buf, .lengths = lengths.buf, .targets = targets.buf,
-                         .rows = rows, .end = out.len / source->width, .out = out.buf,
-                         .pattern = zero ? NULL : pattern, .scattered = is_scattered(lengths.buf, targets.buf, rows)};
-        if (job.scattered)
+        Job job = {.source = source, .starts = starts.buf, .lengths = lengths.buf, .targets = targets.buf,
+                   .rows = rows, .end = out.len / source->width, .out = out.buf, .pattern = zero ? NULL : pattern};
+        /* Spans that are out of order fail within a few rows, which costs less than to ask beforehand. */
+        if ((job.scattered = run(&job, threads)))
             fill(job.out, job.end * source->width, job.pattern);
-        result = run(&job, threads);
+        result = job.scattered && run(&job, threads) ? outside() : Py_NewRef(Py_None);
     }
     PyBuffer_Release(&out);
     PyBuffer_Release(&starts);
@@ -361,11 +354,11 @@ static PyObject *count(PyObject *module, PyObject *arguments)
     const Py_ssize_t rows = firsts.len / 8;
     if (holds_integers(&out, out.len / 8) && holds_integers(&firsts, rows) && holds_integers(&lengths, rows) &&
         holds_integers(&targets, rows)) {
-        const Job job = {.starts = firsts.buf, .lengths = lengths.buf, .targets = targets.buf, .rows = rows,
-                         .end = out.len / 8, .out = out.buf,
-                         .scattered = is_scattered(lengths.buf, targets.buf, rows)};
+        Job job = {.starts = firsts.buf, .lengths = lengths.buf, .targets = targets.buf, .rows = rows,
+                   .end = out.len / 8, .out = out.buf};
         Py_BEGIN_ALLOW_THREADS
-        failed = rising ? count_runs(&job, 1) : count_runs(&job, 0);
+        for (failed = 1; failed && job.scattered < 2; job.scattered++) /* in order first, as in lay_out */
+            failed = rising ? count_runs(&job, 1) : count_runs(&job, 0);
         Py_END_ALLOW_THREADS
         result = failed ? outside() : Py_NewRef(Py_None);
     }

@@ -35,6 +35,8 @@ def cut(joined: Array, shapes: list[list[int]]) -> Iterable[Tensor]:
         return (joined.view(*shapes[0], *features),)
     array = joined.numpy() if isinstance(joined, Tensor) else joined
     whole = [[*shape, *features] for shape in shapes] if features else shapes
+    if len(whole) == 1:
+        return (torch.from_numpy(array.reshape(whole[0])),)
     offsets = map(array.itemsize.__mul__, accumulate(map(math.prod, whole), initial=0))
     return map(torch.from_numpy, map(_view, whole, repeat(array.dtype), repeat(array), offsets))
 
