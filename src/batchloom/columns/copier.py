@@ -5,9 +5,11 @@ of the values, torch selects them by a list of the position that each place of t
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from itertools import count, pairwise, repeat
+from itertools import accumulate, count, pairwise, repeat, starmap
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -131,16 +133,22 @@ class Copier:
 
     def _one_by_one(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, out: np.ndarray) -> Array:
         # Python slices plain bytes several times as fast as numpy slices an array.
+        into: Any
         parts, into, unit = (self._bytes, _bytes_of(out), self.position_bytes) if self._bytes else (self._parts, out, 1)
-        pieces, written = self._pieces(parts, starts, lengths, unit), 0
+        spans, pieces, written = self._pieces(parts, starts, lengths, unit), [], 0
         for target, length, number in [*sorted(zip(targets.tolist(), lengths.tolist(), count())), (len(out), 0, 0)]:
             if (gap := (target - written) * unit) > len(self._blank):
                 blank = np.full((2 * (target - written), *self.features), self._host_fill)
                 self._blank = _bytes_of(blank) if self._bytes else blank
             if gap > 0:
-                into[written * unit : target * unit], written = self._blank[:gap], target
+                pieces.append(self._blank[:gap])
+                written = target
             if length:
-                into[target * unit : (written := target + length) * unit] = pieces[number]
+                pieces.append(spans[number])
+                written = target + length
+        # Each copy empties the cache, so no Python runs between them.
+        places = list(starmap(slice, pairwise(accumulate(map(len, pieces), initial=0))))
+        deque(map(setitem, repeat(into), places, pieces), maxlen=0)
         return out
 
     def staged(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, total: int) -> Staged:
