@@ -301,7 +301,8 @@ class SourceDataModule(TensorDataModule):
         super().load_state_dict(state_dict)
         trained_on = state_dict.get("training_rows")
         now = self._training_rows(trained_on)
-        cut = {"val", "test"}.intersection(self._given()).difference(getattr(self.source, "splits_with_files", ()))
+        with_files = getattr(self.source, "splits_with_files", ())
+        cut = any(getattr(self, split) is not None for split in ("val", "test") if split not in with_files)
         if trained_on and now and trained_on != now and cut:
             warnings.warn(
                 "The training rows are not those of the checkpoint. A changed file is split afresh, so the model may "
