@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from batchloom.sources.base import Source
     from batchloom.sources.graphs import SyntheticGraphs
     from batchloom.sources.schema import Schema
+    from batchloom.sources.shards import ShardSource
     from batchloom.sources.store import StoreSource
     from batchloom.sources.table.source import TableSource
     from batchloom.tasks.reference import ReferenceTask
@@ -64,6 +65,7 @@ _LAZY = {
     "ReferenceTask": "tasks.reference",
     "Schema": "sources.schema",
     "SeedEachStep": "datamodules.seeding",
+    "ShardSource": "sources.shards",
     "Shards": "loaders.shards",
     "Source": "sources.base",
     "SourceDataModule": "datamodules.family",
@@ -110,6 +112,7 @@ __all__ = [
     "Rows",
     "Schema",
     "SeedEachStep",
+    "ShardSource",
     "Shards",
     "Source",
     "SourceDataModule",

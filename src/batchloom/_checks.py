@@ -5,19 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
+class LongRows(NamedTuple):
+    """The rows that exceed a limit. Data that is planned in parts adds these up before it tells of them."""
+
+    first: int
+    rows: int
+    among: int
+    longest: Any
+    excess: str  # of the first
+    option: str
+    fix: str
+
+    def message(self, first: str) -> str:
+        return (
+            f"{first}{self.excess} ({self.rows} of {self.among} rows cannot). "
+            f"Raise {self.option} to at least {self.longest}, or {self.fix}."
+        )
+
+
 class OptionError(ValueError):
     """A mistake that setting `option` mends. The commands add how that is spelled on their command line."""
 
-    def __init__(self, message: str, option: str | None = None, row: int | None = None) -> None:
+    def __init__(self, message: str, option: str | None = None, long_rows: LongRows | None = None) -> None:
         super().__init__(message)
-        self.option, self.row = option, row
+        self.option, self.long_rows = option, long_rows
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:

@@ -18,8 +18,9 @@ def replacing(path: Path) -> Iterator[Path]:
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A rename is atomic only within one file system, so the draft lies beside its target.
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    # A rename is atomic only within one file system, so the draft lies beside its target. Hosts that share a folder
+    # may share process ids too, so these cannot name it.
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.part")
     try:
         yield draft
         with draft.open("rb+") as file:

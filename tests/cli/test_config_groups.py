@@ -66,7 +66,7 @@ def assert_the_loss_fell():
     [(part, name) for part in ("sampler", "collate", "source") for name in group(f"data/{part}") if name != "own"],
 )
 def test_each_file_builds_what_it_names(part, name):
-    path = ["data.source.path=my"] if name in ("arrays", "store", "tokenized") else []
+    path = ["data.source.path=my"] if name in ("arrays", "shards", "store", "tokenized") else []
     config = composed(f"data/{part}={name}", *path).data[part]
     built, named = instantiate(config, _convert_="all"), getattr(batchloom, config._target_.partition(".")[2])
     assert getattr(built, "func", type(built)) is named

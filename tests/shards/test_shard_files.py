@@ -1,7 +1,10 @@
 """Which files `Shards` take, what is read of them, and what becomes of bad ones."""
 
 import http.server
+import multiprocessing
+import os
 import shutil
+import signal
 import threading
 from functools import partial
 from itertools import islice
@@ -11,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from shards.shard_files import LENGTHS, WINDOW_MB, rows_of, table, write
-from training import flat
+from training import Model, fit, flat
 
 import batchloom as bl
 
@@ -84,12 +88,36 @@ def test_files_on_a_server_are_read_by_ranges(serve, tmp_path):
         load(f"{serve(NoRanges)}/train/part-0.parquet")
 
 
+def test_a_forked_process_reads_from_a_server(serve, tmp_path):
+    loader = load(f"{serve(Ranges)}/{write(tmp_path / 'train', table(range(40))).name}/", bl.StandardBatches(8))
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(len(flat(rows_of(loader)))))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 40
+
+
+def test_a_server_that_names_no_type_sends_no_file_whole(serve, tmp_path):
+    class Untyped(Ranges):
+        def do_GET(self):
+            if "Range" in self.headers:
+                return super().do_GET()
+            self.send_response(200)
+            self.send_header("Content-Length", "1000000")  # which never come
+            self.end_headers()
+
+    assert len(bl.Shards(f"{serve(Untyped)}/{write(tmp_path / 'a').name}/part-0.parquet?key=1")) == 150
+
+
 def test_what_writers_leave_beside_their_files_is_no_error(tmp_path):
     folder = write(tmp_path / "_data [1]")
-    for name in ("_SUCCESS", ".part-0.parquet.crc", "_temporary/part-9.parquet", "README.md"):
+    for name in ("_SUCCESS", ".part-0.parquet.crc", "_temporary/part-9.parquet", "README.md", "LICENSE"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("no rows")
     (folder / "nothing.parquet").touch()
+    (folder / "part-0.parquet").rename(folder / "000000_0")
+    (folder / "part-2.parquet").rename(folder / "part-2.parquet.gzip")
+    (folder / "part-3.parquet").symlink_to((folder / "part-3.parquet").rename(tmp_path / "blob"))
     pq.write_table(pa.table({"other": pa.nulls(0)}), folder / "empty.parquet")
     rewritten = table(range(150, 300))
     rewritten = rewritten.set_column(1, "input_ids", rewritten["input_ids"].cast(pa.large_list(pa.int32())))
@@ -102,6 +130,11 @@ def test_what_writers_leave_beside_their_files_is_no_error(tmp_path):
     batches = list(load(folder))
     assert sorted(flat(rows_of(batches))) == EVERY
     assert all((batch["input_ids"][:, 0] == batch["row"] + 1).all() for batch in batches)
+
+
+def test_links_to_folders_are_followed(folder, tmp_path):
+    (tmp_path / "v1.0").symlink_to(folder)
+    assert len(bl.Shards(write(tmp_path))) == 1200
 
 
 def with_column(name, values):
@@ -143,6 +176,7 @@ def test_columns_leaves_out_what_differs_or_cannot_be_held(tmp_path):
         ({"paths": "nowhere"}, "No Parquet file was found at nowhere"),
         ({"paths": "nowhere/*.parquet"}, "No Parquet file"),
         ({"paths": []}, "paths is"),
+        ({"paths": ""}, "paths is"),
         ({"columns": "row"}, "columns is 'row'"),
         ({"columns": ["size"]}, "part-0.parquet has no column 'size'"),
         ({"lengths": "size"}, "no column 'size'"),
@@ -156,12 +190,28 @@ def test_bad_options_are_refused(folder, options, message):
         bl.Shards(**{"paths": folder, **options})
 
 
-def test_a_wrong_length_is_an_error_when_its_row_is_read(tmp_path):
+@pytest.mark.parametrize("strategy", [bl.LengthBuckets(16), bl.StandardBatches(16)], ids=repr)
+def test_a_wrong_length_is_an_error_when_its_row_is_read(tmp_path, strategy):
     write(tmp_path, table().set_column(2, "length", pa.array(LENGTHS + (np.arange(600) == 317))))
-    loader = load(tmp_path, lengths="length")
+    loader = load(tmp_path, strategy, columns=["row", "input_ids"], lengths="length")
     with pytest.raises(ValueError, match=rf"Row 17 of .*part-2.parquet has {LENGTHS[317]} .*'length' says"):
         list(loader)
     assert sorted(flat(rows_of(load(tmp_path)))) == EVERY
+    assert sorted(flat(rows_of(load(tmp_path, bl.LengthBuckets(16, key="length"), lengths="length")))) == EVERY
+
+
+@pytest.mark.parametrize("bad", [-1.0, None])
+def test_what_is_no_length_names_its_file(tmp_path, bad):
+    write(tmp_path, table().set_column(2, "length", pa.array([*LENGTHS[:599].astype(float), bad])))
+    with pytest.raises(ValueError, match=r"part-3.parquet, row group 14: .*row 9"):
+        load(tmp_path, lengths="length")
+
+
+def test_a_collates_refusal_names_the_file(tmp_path):
+    labels = [[1] * (length + (row == 317)) for row, length in enumerate(LENGTHS)]
+    shards = bl.Shards(write(tmp_path, table().append_column("labels", pa.array(labels))), window_mb=WINDOW_MB)
+    with pytest.raises(ValueError, match=r"part-2.parquet, row group 1: Row 7 has \d+ input_ids"):
+        list(bl.TensorLoader(shards, bl.StandardBatches(8), collate=bl.CausalLM()))
 
 
 def data_reads(watched, folder):
@@ -178,10 +228,10 @@ def test_a_scan_reads_one_column_or_the_lengths_and_a_cache_spares_it(watched, f
 
     assert scanned(bl.StandardBatches(8))[0] == []
     tokens, want, epoch = scanned(cache=tmp_path)
-    assert len(tokens) == 60 and len(epoch) == len(set(epoch)) == 120
+    assert len(tokens) == 60 and len(epoch) == len(set(epoch)) == 60  # neighbouring columns come at once
     assert scanned(cache=tmp_path)[:2] == ([], want)
     lengths, rows, _ = scanned(lengths="length")
-    assert rows == want and len(lengths) == 60 and not set(lengths) & set(epoch)
+    assert rows == want and len(lengths) == 60 and not set(lengths) & set(tokens)
     next(tmp_path.iterdir()).write_bytes(b"\x93NUMPY")
     again, rows, _ = scanned(cache=tmp_path)
     assert rows == want and len(again) == 20
@@ -206,7 +256,7 @@ def test_a_resume_reads_no_window_that_is_done_and_ranks_read_little_twice(watch
 def test_a_read_that_fails_is_raised_in_the_loop_and_loses_no_place(watched, folder):
     loader, seen = load(f"watched://{folder}"), []
     watched.reads.clear()
-    watched.fails = lambda: len(watched.reads) > 150
+    watched.fails = lambda: len(watched.reads) > 25
     with pytest.raises(ConnectionError, match=r"part-\d.parquet: the line is down"):
         for batch in loader:
             seen += batch["row"].tolist()
@@ -214,6 +264,54 @@ def test_a_read_that_fails_is_raised_in_the_loop_and_loses_no_place(watched, fol
     watched.fails, restarted = None, load(folder)
     restarted.load_state_dict(loader.state_dict())
     assert sorted(seen + flat(rows_of(restarted))) == sorted(seen + flat(rows_of(loader))) == EVERY
+
+
+def test_a_trainer_resumes_from_a_failed_read(watched, folder, tmp_path):
+    def data():
+        return bl.TensorDataModule(bl.Shards(f"watched://{folder}", window_mb=WINDOW_MB), batch_size=16)
+
+    model, saving = Model(), ModelCheckpoint(tmp_path, "failed", save_on_exception=True)
+    watched.fails = lambda: len(model.steps) > 3
+    with pytest.raises(ConnectionError):
+        fit(data(), model, max_epochs=1, callbacks=[saving])
+    assert not reader_threads()
+    watched.fails = None
+    (rest,) = fit(data(), None, tmp_path / "failed.ckpt", max_epochs=1).epochs()
+    assert [model.epochs()[0] + rest] == fit(data(), max_epochs=1).epochs()
+
+
+def test_ctrl_c_does_not_wait_for_a_read_that_hangs(watched, folder, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+    loader, seen, released = load(f"watched://{folder}"), [], threading.Event()
+    first = threading.Lock()
+
+    def hangs():
+        if len(watched.reads) > 25:
+            if first.acquire(blocking=False):
+                threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+            released.wait(30)
+
+    watched.reads.clear()
+    watched.fails = hangs
+    with pytest.raises(KeyboardInterrupt):
+        for batch in loader:
+            seen += batch["row"].tolist()
+    hanging = reader_threads()
+    released.set()
+    for thread in hanging:
+        thread.join()
+    watched.fails, restarted = None, load(folder)
+    restarted.load_state_dict(loader.state_dict())
+    assert hanging and seen and sorted(seen + flat(rows_of(restarted))) == EVERY
+
+
+def test_a_cache_that_cannot_be_written_brings_one_warning(folder, tmp_path):
+    (tmp_path / "file").touch()  # not even root can write below that
+    with pytest.warns(UserWarning, match="cannot be written") as caught:
+        assert rows_of(load(folder, cache=tmp_path / "file" / "cache")) == rows_of(load(folder))
+    assert len(caught) == 1
 
 
 def test_the_next_window_is_read_while_this_one_is_used_and_no_further(watched, folder):
@@ -234,10 +332,13 @@ def test_changed_files_are_noticed_and_moved_ones_are_not(tmp_path):
     next(iter(loader))
     state = loader.state_dict()
     load(shutil.copytree(folder, tmp_path / "moved")).load_state_dict(state)
+    load(folder, lengths="length").load_state_dict(state)
+    os.utime(folder / "part-2.parquet", (0, 0))
+    assert sorted(flat(rows_of(loader))) == EVERY
     with pytest.raises(ValueError, match=r"Cannot resume.*batch_size was 16, is 8"):
         load(folder, bl.LengthBuckets(8)).load_state_dict(state)
     pq.write_table(table(range(449, 299, -1)), folder / "part-2.parquet", 10, compression="none")
-    with pytest.raises(ValueError, match=r"part-2.parquet: It had .* bytes"):
+    with pytest.raises(ValueError, match=r"part-2.parquet has changed"):
         list(loader)
     changed = load(folder, cache=tmp_path / "cache")
     with pytest.raises(ValueError, match=r"Cannot resume.*files was"):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 from columns.plain import assert_same
+from lightning.pytorch.callbacks import BasePredictionWriter
 from shards.shard_files import LENGTHS, WINDOW_MB, rows_of, table, write
 from training import Model, SaveEverywhere, fit, flat, trainer
 
@@ -69,6 +70,10 @@ def test_each_row_comes_once_in_equal_steps_as_planned_and_reported(shards, stra
         (bl.KeyBuckets(16), bl.Group(input_ids=bl.Stack())),
         (bl.Packing(48), bl.CausalLM()),
         (bl.Packing(48), None),
+        (bl.StandardBatches(16), bl.CausalLM(fold=True)),
+        (bl.TokenBudget(96), bl.CausalLM(fold=True, max_length=8)),
+        (bl.Packing(48), bl.CausalLM(fold=True)),
+        (bl.StandardBatches(16), bl.Pack(fold=True)),
     ],
     ids=repr,
 )
@@ -77,6 +82,50 @@ def test_a_batch_is_what_the_same_rows_give_in_memory(shards, strategy, collate)
     batches, planned = list(loader), Given(loader.sampler.plan(0), strategy.pack_length)
     assert_same(batches, list(bl.TensorLoader(table(), planned, collate=collate)))
     assert strategy.budget is None or max(batch["input_ids"].numel() for batch in batches) <= strategy.budget
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:4], ids=repr)
+def test_folding_changes_neither_the_batches_nor_their_order(shards, strategy):
+    padded, folded = (
+        bl.TensorLoader(shards, strategy, shuffle=True, collate=bl.CausalLM(fold=fold)) for fold in (False, True)
+    )
+    assert rows_of(padded) == rows_of(folded)
+
+
+def test_graphs_are_what_the_same_rows_give_in_memory(tmp_path):
+    graphs = pa.table(
+        {
+            "x": [[[row, 0.5]] * length for row, length in enumerate(LENGTHS)],
+            "edge_index": [
+                [[0, node] for node in range(length * (row // 10 % 3 > 0))] for row, length in enumerate(LENGTHS)
+            ],
+            "y": np.arange(600),
+        }
+    )
+    for shuffle in (True, False):
+        shards = bl.Shards(write(tmp_path, graphs), window_mb=0.03 if shuffle else 0.001)
+        loader = bl.TensorLoader(shards, bl.TokenBudget(96), shuffle=shuffle, collate=bl.Graphs())
+        assert_same(
+            list(loader), list(bl.TensorLoader(graphs, Given(loader.sampler.plan(0), None), collate=bl.Graphs()))
+        )
+
+
+@pytest.mark.parametrize("key", [None, "language", lambda sample: sample["language"]])
+def test_columns_that_the_collate_leaves_out_are_neither_held_nor_refused(shards, tmp_path, key):
+    write(tmp_path, table().append_column("messages", pa.array([[{"role": "user", "content": "a" * 999}]] * 600)))
+    chats, plain = (
+        bl.TensorLoader(each, bl.KeyBuckets(8, key=key), shuffle=True, collate=bl.CausalLM(fold=True))
+        for each in (bl.Shards(tmp_path, window_mb=WINDOW_MB), shards)
+    )
+    assert_same(list(chats), list(plain))
+
+
+def test_keys_and_lengths_are_those_of_the_same_rows_in_memory(shards):
+    for strategy in (*STRATEGIES[:4], bl.KeyBuckets(8, key=("language", "length"))):
+        ours, whole = (
+            bl.TensorLoader(each, strategy, shuffle=True, collate=bl.Pad(max_length=8)) for each in (shards, table())
+        )
+        assert (ours.keys().tolist(), ours.lengths().tolist()) == (whole.keys().tolist(), whole.lengths().tolist())
 
 
 def test_without_a_shuffle_rows_come_in_the_files_order(shards):
@@ -145,6 +194,8 @@ def test_long_rows_are_split_cut_or_refused_by_their_place(shards):
     assert cut.sampler.report().truncated == (LENGTHS - 8).clip(0).sum()
     with pytest.raises(ValueError, match=rf"Row 61 of .*part-1.parquet takes {LENGTHS[211]} "):
         bl.TensorLoader(shards, bl.TokenBudget(20))
+    with pytest.raises(ValueError, match=rf"\({(LENGTHS > 14).sum()} of 600 rows.* at least {LENGTHS.max()},"):
+        bl.TensorLoader(shards, bl.TokenBudget(14))
 
 
 @pytest.mark.parametrize(
@@ -196,6 +247,8 @@ def test_text_is_tokenized_in_a_transform_under_a_budget_of_ready_lengths(tmp_pa
     shards = bl.Shards(tmp_path, columns=["text"], lengths="tokens", window_mb=0.003)
     batches = list(bl.TensorLoader(shards, bl.TokenBudget(64), shuffle=True, transform=tokenize))
     assert max(map(torch.numel, batches)) <= 64 and sum((batch > 0).sum() for batch in batches) == LENGTHS.sum()
+    with pytest.warns(UserWarning, match="over the budget of 64"):
+        list(bl.TensorLoader(shards, bl.TokenBudget(64), transform=lambda batch: tokenize(batch).repeat(1, 2)))
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, 1 + np.arange(600) % 5], ids=["footers differ", "footers agree"])
@@ -218,6 +271,10 @@ def test_a_dict_says_how_often_each_source_comes(folder):
         loader = bl.TensorLoader(bl.Shards(paths, window_mb=WINDOW_MB), bl.LengthBuckets(8), shuffle=True)
     counts = np.bincount(flat(rows_of(loader)), minlength=600)
     assert counts[:450].tolist() == [2] * 150 + [1] * 300 and counts[450:].sum() == 30
+    with pytest.raises(ValueError, match=r"repeat or leave out files. Give a list"):
+        loader.in_order(rows_of(loader))
+    once = bl.TensorLoader(bl.Shards({folder / "part-1.parquet": 1, folder / "part-0.parquet": 1}), bl.KeyBuckets(8))
+    assert once.in_order(rows_of(once)) == EVERY[150:300] + EVERY[:150]
 
 
 def test_prefetch_and_pickling_change_no_batch(shards):
@@ -241,6 +298,26 @@ def test_a_trainer_fits_resumes_evaluates_and_predicts(shards, strategy, tmp_pat
     assert predicting.in_order(trainer().predict(Model(), datamodule=predicting)).tolist() == EVERY
 
 
+@pytest.mark.parametrize("strategy", [bl.LengthBuckets(16), bl.Packing(8, batch_size=8, overflow="split")], ids=repr)
+def test_a_writer_is_told_each_batchs_rows(shards, strategy):
+    told = []
+
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, batch_indices, *others):
+            told.append(list(batch_indices))
+
+    rows = trainer(callbacks=[Writer()]).predict(Model(), bl.TensorDataModule(predict=shards, sampler=strategy))
+    assert told == [each.tolist() for each in rows] and set(flat(told)) == set(EVERY)
+
+
+def test_a_batch_of_one_row_is_counted_for_a_batch_norm(shards):
+    data, model = bl.TensorDataModule(shards, batch_size=9), Model()
+    model.norm = torch.nn.BatchNorm1d(1)
+    lone = sum(len(rows) == 1 for rows in rows_of(data.train_dataloader()))
+    with pytest.warns(UserWarning, match=f"^{lone} training batch"):
+        fit(data, model, max_steps=1)
+
+
 def test_a_limited_evaluation_is_spread_over_the_files(shards):
     trainer(limit_val_batches=4).validate(
         model := Model(), bl.TensorDataModule(val=shards, batch_size=10), verbose=False
@@ -257,12 +334,13 @@ def test_a_limited_evaluation_is_spread_over_the_files(shards):
         ({"sampler": bl.GlobalBatches(8)}, "no GlobalBatches"),
         ({"on_device": True}, "on_device cannot"),
         ({"sampler": bl.LengthBuckets(8, key="size")}, "'size'.*'row', 'input_ids'"),
+        ({"eval_sampler": Given([[0, 1]], None)}, "Evaluation needs each row once"),
         ({"collate": bl.Group(ids=bl.Pad())}, "names 'ids'"),
     ],
 )
 def test_what_cannot_work_is_refused_at_construction(shards, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        bl.TensorDataModule(shards, **{"sampler": bl.StandardBatches(8), **options})
+        bl.TensorDataModule(shards, shards, **{"sampler": bl.StandardBatches(8), **options})
 
 
 def test_streams_and_the_wrong_loader_are_sent_to_the_right_one(shards):

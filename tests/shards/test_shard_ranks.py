@@ -1,16 +1,21 @@
 """Real processes share a scan, and finish one epoch on 2, then 3, then 1 of them. The second job is killed."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 from datamodules.test_ddp import free_port
 from shards.on_shard_ranks import new_data
+from shards.shard_files import rows_of
 from training import fit, flat
+
+import batchloom as bl
 
 SCRIPT = Path(__file__).with_name("on_shard_ranks.py")
 
@@ -40,3 +45,24 @@ def test_each_row_comes_once_from_two_to_three_to_one_process(tmp_path, folder):
     with pytest.warns(UserWarning, match="world_size was 3, is 1"):
         rest, following = fit(new_data(folder), None, tmp_path / "last.ckpt", max_epochs=2).epochs()
     assert sorted(flat(flat(shares)) + flat(rest)) == sorted(flat(following)) == list(range(600))
+
+
+def test_two_jobs_fill_one_cache_at_once(tmp_path, folder):
+    def batches(cache):
+        shards = bl.Shards(folder, window_mb=0.002, cache=cache)
+        return rows_of(bl.TensorLoader(shards, bl.TokenBudget(96)))
+
+    def job():
+        os.getpid = lambda: 1  # as in two containers
+        together.wait(60)
+        with warnings.catch_warnings(action="error"):
+            assert batches(tmp_path) == want
+
+    context, want = multiprocessing.get_context("fork"), batches(None)
+    together, jobs = context.Barrier(2), [context.Process(target=job, daemon=True) for _ in range(2)]
+    for each in jobs:
+        each.start()
+    for each in jobs:
+        each.join(60)
+    assert [each.exitcode for each in jobs] == [0, 0] and {file.suffix for file in tmp_path.iterdir()} == {".npy"}
+    assert batches(tmp_path) == want

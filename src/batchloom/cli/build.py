@@ -16,6 +16,8 @@ from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 import batchloom
 from batchloom.cli.console import no_such_setting
 from batchloom.cli.overrides import chosen, overridden
+from batchloom.cli.stored import SHARDS
+from batchloom.loaders.base import Streamed
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
 from batchloom.tasks.reference import ReferenceTask
@@ -67,6 +69,8 @@ def build_datamodule(data: Mapping[str, Any], source: Source) -> Any:
         return _build("data", options, source=source)
     given = source.splits()
     if kind == "batchloom.DatasetDataModule":
+        if any(isinstance(columns, Streamed) for columns in given.values()):
+            raise ValueError("Shards are read a window at a time, and not by row. Use data=source or data=tensor.")
         given = {name: batchloom.Rows(columns) for name, columns in given.items()}
     if options.get("weights") == "balanced":
         given = {**given, "weights": batchloom.balanced_weights(source.classes())}
@@ -116,14 +120,32 @@ def _check_trainer(config: Mapping[str, Any]) -> None:
 
 def with_absolute_paths(source: Mapping[str, Any]) -> dict[str, Any]:
     """Return a source's settings as they must be recorded to work from another folder."""
+    are_shards = source.get("_target_") == SHARDS
     return {
-        name: to_absolute_path(os.path.expanduser(value)) if is_path(name) and isinstance(value, str) else value
+        name: _absolute(value) if is_place(source, name) and (are_shards or isinstance(value, str)) else value
         for name, value in source.items()
     }
 
 
+def _absolute(paths: Any) -> Any:
+    if isinstance(paths, Mapping):
+        return {_absolute(path): count for path, count in paths.items()}
+    if isinstance(paths, list):
+        return list(map(_absolute, paths))
+    return paths if paths is None or is_url(paths) else to_absolute_path(os.path.expanduser(str(paths)))
+
+
+def is_url(path: Any) -> bool:
+    return "://" in str(path)
+
+
 def is_path(name: str) -> bool:
     return name == "path" or name.endswith("_path")
+
+
+def is_place(source: Mapping[str, Any], name: str) -> bool:
+    """Whether a source's setting only says where something lies."""
+    return is_path(name) or (name == "cache" and source.get("_target_") == SHARDS)
 
 
 def find_model(name: str) -> Factory:

@@ -146,7 +146,7 @@ def _cause(error: BaseException) -> str:
     if _lacks_memory(error):
         return (
             "There is not enough memory. Lower the batch size or budget, or the model's size. For data larger than "
-            f"memory, use data/source=store.\n{text}".rstrip()
+            f"memory, use data/source=shards or store.\n{text}".rstrip()
         )
     if isinstance(error, OptionError) and error.option in _SPELLINGS:
         return f"{text} On the command line: {_SPELLINGS[error.option]}"

@@ -1,13 +1,16 @@
 """batchloom-inspect."""
 
+import re
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning import seed_everything
 from omegaconf import DictConfig
@@ -19,11 +22,11 @@ from batchloom.cli.overrides import Config, resolved, run_with_overrides
 from batchloom.collate.pack import Pack
 from batchloom.columns import tree
 from batchloom.columns.column import Column
-from batchloom.columns.rows import ragged_columns
-from batchloom.loaders.base import Loader
-from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison
+from batchloom.columns.rows import columns_of, count_rows, ragged_columns
+from batchloom.loaders.base import Loader, Streamed
+from batchloom.sampling.compare import Comparison, compare_strategies, draw_comparison, recommend
 from batchloom.sampling.strategies import StandardBatches
-from batchloom.sampling.strategy import Setting, Strategy
+from batchloom.sampling.strategy import Setting, Strategy, row_totals
 from batchloom.sources.base import Source
 
 _KEYS = {"data", "seed", "ranks", "trainer", "plot"}
@@ -70,8 +73,10 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     """Compare the chosen sampler, as training would run it, with the others at its rows per batch."""
     source = build_source(data)
     loader = build_datamodule(data, source).train_dataloader()
-    ragged = ragged_columns(source.splits()["train"])
-    sampler, keys, rows = loader.sampler, _keys(loader, ragged), len(loader.dataset)
+    sampler, rows, streamed = loader.sampler, len(loader.dataset), isinstance(loader.dataset, Streamed)
+    columns = loader.first_window() if streamed else source.splits()["train"]
+    ragged = ragged_columns(columns)
+    keys = _keys_of_first_window(loader) if streamed else _keys(loader, ragged)
     say(f"One epoch of {rows:,} training rows. The largest batch is in padded positions or, without lengths, in rows.")
     strategies: dict[str, Strategy | None] = {} if _can_pack(data, list(ragged.values())) else {"packing": None}
     planner = sampler.planner
@@ -81,16 +86,19 @@ def _compare(data: Config, chosen: str, ranks: int, accumulation: int) -> Compar
     else:
         counts_rows = strategy.sizes == ("batch_size",)
         batch_size = strategy.batch_size if counts_rows else round(sampler.report().mean_batch)
-    compare = partial(
+    compare: Callable[..., Comparison] = partial(
         compare_strategies,
-        rows if keys is None else keys,
+        count_rows(columns) if keys is None else keys,
         batch_size,
-        labels=_labels(source),
+        labels=_classes(columns) if streamed else _labels(source),
         weights=None if planner.weights is None else planner.weights[:rows],  # without those of further pieces
         replacement=planner.replacement,
         seed=sampler.seed,
         world_size=ranks,
     )
+    if streamed:
+        say(f"The table is of all {planner.plans.windows:,} window(s). Any warning or plot is of the first.")
+        compare, strategies["global_batches"] = partial(_over_all_windows, loader, compare), None
     comparison = compare(strategies=strategies | {chosen: strategy})
     if comparison.lengths is None or not _are_aligned(list(ragged.values())) or keys is None or keys.ndim > 1:
         return comparison
@@ -106,6 +114,29 @@ def _keys(loader: Loader, ragged: Mapping[tree.Path, Column]) -> np.ndarray | No
     if strategy.key_kind == "category":
         return loader.keys() if strategy.key is None or (strategy.key,) in ragged else loader.keys().astype(str)
     return loader.lengths() if ragged else loader.sampler.planner.keys
+
+
+def _keys_of_first_window(loader: Any) -> np.ndarray | None:
+    """Its longest row stands for the longest of all shards, which the strategies must have room for."""
+    if (keys := loader.compared_keys(0)) is not None and keys.min() >= 0:
+        every = map(loader.compared_keys, range(loader.sampler.planner.plans.windows))
+        keys[row_totals(keys).argmax()] = max((each[row_totals(each).argmax()] for each in every), key=np.sum)
+    return keys
+
+
+def _over_all_windows(loader: Any, compare: Callable[..., Comparison], **options: Any) -> Comparison:
+    first = compare(**options)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the comparison has its own
+        reports = {name: loader.report_under(each, first.world_size) for name, each in first.strategies.items()}
+    warned = {re.split("[: ]", warning)[0] for warning in first.warnings} - {"standard"}
+    sound = {name: report for name, report in reports.items() if name not in warned}
+    return replace(first, reports=reports, recommended=recommend(sound, first.strategies))
+
+
+def _classes(columns: Mapping[str, Any]) -> Any:
+    target = columns_of(columns).get(("target",))
+    is_class = target is not None and target.dtype == torch.int64 and not (target.ragged or target.features)
+    return target.tolist() if target is not None and is_class else None
 
 
 def _collate(data: Config) -> str | None:

@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from batchloom._options import differences
-from batchloom.cli.build import is_path
+from batchloom.cli.build import is_path, is_place
 from batchloom.cli.console import say
 from batchloom.cli.overrides import Config, chooses_a_file, named_folder, overridden, sweeps
 from batchloom.cli.run_folder import RunFolder, environment
@@ -146,7 +146,8 @@ def check_same_data(checkpoint: Mapping[str, Any], data_hash: str, path: Path) -
 
 def _fixed(config: Mapping[str, Any]) -> dict[str, Any]:
     config = with_defaults(config)
-    source = {name: value for name, value in (config["data"].get("source") or {}).items() if not is_path(name)}
+    given = config["data"].get("source") or {}
+    source = {name: value for name, value in given.items() if not is_place(given, name)}
     parts = {"model": config["model"], "data.source": source}
     found = {f"{part}.{name}": value for part, settings in parts.items() for name, value in settings.items()}
     return found | {name: config.get(name) for name in _LATER_SETTINGS}

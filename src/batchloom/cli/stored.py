@@ -6,6 +6,7 @@ from typing import Any
 
 import batchloom
 
+SHARDS = "batchloom.ShardSource"
 _PLAIN = (type(None), bool, int, float, str)
 _HARMLESS = ("lightning.Trainer", "batchloom.collate_with_padding")
 
@@ -24,6 +25,9 @@ def check_stored(config: Any, origin: object, allowed: Collection[str], how: str
     for _, value in _walk(config):
         if isinstance(value, str) and "${" in value:
             raise ValueError(f"{origin} holds the interpolation {value!r}, but stored settings must be plain values.")
+        # We never store these, and some tell fsspec where to write.
+        if isinstance(value, Mapping) and value.get("_target_") == SHARDS and value.get("storage_options"):
+            raise ValueError(f"{origin} holds storage_options, which stored settings must not. Set them to null.")
 
 
 def foreign_targets(config: Any) -> list[tuple[str, str]]:

@@ -33,6 +33,7 @@ from batchloom.cli.reference_checks import check_collate, in_evaluation
 from batchloom.cli.run_folder import CheckpointFiles, RunFolder, hash_training_rows, read_checkpoint
 from batchloom.cli.summary import Job, summarise
 from batchloom.columns.rows import count_rows
+from batchloom.loaders.base import Streamed
 from batchloom.sources.base import Source
 from batchloom.sources.schema import Schema
 
@@ -116,6 +117,7 @@ def _source(config: Config, resume: Path | None, continues: bool) -> tuple[Sourc
     data = config["data"]
     data["source"] = with_absolute_paths(data.get("source") or {})
     source = build_source(data)
+    _forget_secrets(data["source"], source)
     if resume is None:
         return source, {"data_hash": source.data_hash()}
     checkpoint = read_checkpoint(resume)
@@ -126,6 +128,14 @@ def _source(config: Config, resume: Path | None, continues: bool) -> tuple[Sourc
     data_hash = source.data_hash()
     restart.check_same_data(checkpoint, data_hash, resume)
     return source, {"data_hash": data_hash} | ({"resumed_with": changes} if changes else {})
+
+
+def _forget_secrets(settings: Config, source: Source) -> None:
+    if given := [name for name in getattr(source, "secrets", ()) if settings.get(name) is not None]:
+        settings |= dict.fromkeys(given)
+        if sweeps():  # Hydra has written the command line there
+            Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)
+        say(f"The run does not record data.source.{given[0]}. To resume or repeat it, give that again.")
 
 
 def _trainer(config: Config, folder: RunFolder, source: Source, facts: dict[str, Any]) -> Trainer:
@@ -142,7 +152,9 @@ def _trainer(config: Config, folder: RunFolder, source: Source, facts: dict[str,
 
 def _introduce(source: Source, schema: Schema | None) -> None:
     rows = ", ".join(
-        f"{count_rows(columns):,} {name}" for name, columns in source.splits().items() if name != "predict"
+        f"{len(columns) if isinstance(columns, Streamed) else count_rows(columns):,} {name}"
+        for name, columns in source.splits().items()
+        if name != "predict"
     )
     task = schema.task.capitalize() if schema else "Training"
     classes = f" with {len(schema.labels)} labels" if schema and schema.labels else ""

@@ -19,13 +19,14 @@ from batchloom.cli.build import (
     build_source,
     find_model,
     is_path,
+    is_url,
     progress_bars,
 )
 from batchloom.cli.console import say
 from batchloom.cli.overrides import import_from_working_folder
 from batchloom.cli.reference_checks import in_evaluation, padding_of
 from batchloom.cli.run_folder import RunFolder, find_checkpoint, hash_training_rows, read_checkpoint
-from batchloom.cli.stored import check_stored
+from batchloom.cli.stored import SHARDS, check_stored
 from batchloom.sources.base import Source
 from batchloom.sources.table.written import FORMATS
 
@@ -79,9 +80,14 @@ class TrainedRun:
         self.source.load_state_dict(self._record["source"])
         self.model = self._restore(checkpoint, find_model(model) if isinstance(model, str) else model)
 
-    def check_output(self, output: Path, file: Path | None) -> None:
-        data_files = [value for name, value in self.data["source"].items() if is_path(name)]
-        for kept in (file, self.path, *data_files, *RunFolder(self.path.absolute().parent.parent).files):
+    def check_output(self, output: Path, file: Path | str | None) -> None:
+        given = [file, *(value for name, value in self.data["source"].items() if is_path(name))]
+        data_files = [path for each in given for path in (each if isinstance(each, list | dict) else [each])]
+        if self.data["source"]["_target_"] == SHARDS and output.suffix.lower() == ".parquet":
+            for path in (Path(each).absolute() for each in data_files if each is not None):
+                if output.resolve().is_relative_to(path.resolve()) or output.absolute().match(str(path)):
+                    raise ValueError(f"{output} would lie among the shards in {path}. Choose another folder.")
+        for kept in (self.path, *data_files, *RunFolder(self.path.absolute().parent.parent).files):
             if kept is not None and output.exists() and Path(kept).exists() and output.samefile(kept):
                 raise ValueError(
                     f"Writing to {output} would replace a file of the run or its data. Choose another file."
@@ -166,7 +172,7 @@ class TrainedRun:
 def make_parser(name: str, description: str, file_help: str) -> ArgumentParser:
     parser = ArgumentParser(name, description=description, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="a run folder (its best checkpoint is used) or a checkpoint file")
-    parser.add_argument("file", type=Path, nargs="?", help=file_help)
+    parser.add_argument("file", type=lambda text: text if is_url(text) else Path(text), nargs="?", help=file_help)
     parser.add_argument("--model", metavar="NAME", help="the class of your own model, such as mine.Net")
     parser.add_argument(
         "--allow",

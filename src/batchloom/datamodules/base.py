@@ -341,7 +341,8 @@ class PlannedDataModule(LightningDataModule):
         # Shards are scanned once the ranks can share that work.
         later = {"scan": False} if isinstance(order.data, Streamed) and "device" in order.options else {}
         loader: Loader = self.loader_class(order.data, sampler, keys=keys, **order.options, **later)
-        if split != "train" and loader.sampler.planner.varies:  # a user's code made these batches
+        planner = loader.sampler.planner
+        if split != "train" and (planner.varies or planner.strategy.runs_user_code):
             check_each_row_once(loader)
         return loader
 

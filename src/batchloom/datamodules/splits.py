@@ -139,7 +139,7 @@ def check_ranks_agree(loaders: dict[str, Loader]) -> None:
 def warn_of_lone_rows(loader: Loader, model: nn.Module) -> None:
     strategy = loader.sampler.planner.strategy
     norm = next((each for each in model.modules() if isinstance(each, _BATCH_NORMS)), None)
-    if norm is None or strategy.pack_length or not (lone := np.count_nonzero(loader.sampler.plan(0).sizes == 1)):
+    if norm is None or strategy.pack_length or not (lone := np.count_nonzero(loader.sampler.batch_sizes(0) == 1)):
         return
     fix = "Use fewer, larger batches"
     if getattr(strategy, "even_sizes", True) is False:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -40,10 +40,11 @@ SamplerLike = Strategy | Batches | Callable[[Any], Strategy | Batches]
 Transform = Callable[[Any], Any]
 
 
-class Streamed:
+class Streamed(Sized):
     """Data that is never all in memory. A `TensorLoader` of it is made as its `loader_class`."""
 
     loader_class: ClassVar[type]
+    fingerprint: str  # of its rows, wherever they lie
 
 
 class Loader(ABC):

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchloom import hosts
+from batchloom._checks import warn
 from batchloom._files import replacing
 from batchloom.loaders.corpus import Corpus
 
@@ -50,27 +51,35 @@ class Scan:
         return self.corpus.name_of(self.windows[window], self.what)
 
     def _measured(self, window: int) -> np.ndarray:
-        with closing(self.corpus.read([self.windows[window]], self.names)) as tables:
-            found = self.measure(window, next(tables))
-        is_count = found.dtype.kind == "i" and found.min() >= 0
-        return found.astype(np.min_scalar_type(found.max())) if is_count else found
+        found = self.measure(window, self.corpus.table(self.windows[window], self.names))
+        if found.dtype.kind != "i" or not found.size or max(-int(found.min()), int(found.max())) >= 2**31:
+            return found
+        return found.astype(np.result_type(*map(np.min_scalar_type, (found.min(), found.max()))))
+
+    @property
+    def _in_memory(self) -> dict[str, np.ndarray]:
+        return self._own if self.what is None else self.corpus.scanned
 
     def _file(self, name: str) -> Path | None:
         return None if self.corpus.cache is None or self.what is None else self.corpus.cache / f"{name}.npy"
 
     def _kept(self, name: str) -> np.ndarray | None:
-        if (file := self._file(name)) is None:
-            return (self._own if self.what is None else self.corpus.scanned).get(name)
-        with suppress(OSError, ValueError, EOFError):  # a damaged file is written again
-            return np.load(file, allow_pickle=False)
-        return None
+        if name not in self._in_memory and (file := self._file(name)) is not None:
+            with suppress(OSError, ValueError, EOFError):  # a damaged file is written again
+                return np.load(file, allow_pickle=False)
+        return self._in_memory.get(name)
 
     def _keep(self, name: str, found: np.ndarray) -> None:
-        if (file := self._file(name)) is None:
-            (self._own if self.what is None else self.corpus.scanned)[name] = found
-            return
-        with replacing(file) as draft:
-            draft.write_bytes(_as_bytes(found))
+        if (file := self._file(name)) is not None:
+            try:
+                with replacing(file) as draft:
+                    draft.write_bytes(_as_bytes(found))
+                return
+            except OSError as error:
+                if not self._in_memory:
+                    why = error.strerror or error
+                    warn(f"The cache {file.parent} cannot be written ({why}), so the next run will scan again.")
+        self._in_memory[name] = found
 
 
 def _as_bytes(array: np.ndarray) -> bytes:

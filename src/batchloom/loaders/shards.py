@@ -1,15 +1,16 @@
 """`Shards`: Parquet files of any size, and the loader that serves them a window at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchloom._checks import OptionError, flag, warn
+from batchloom._checks import LongRows, OptionError, flag, warn
 from batchloom._options import structure
 from batchloom.columns import tree
 from batchloom.columns.gather import Selection
@@ -21,15 +22,16 @@ from batchloom.loaders.record import Subject
 from batchloom.loaders.scans import Scan
 from batchloom.loaders.served import as_served
 from batchloom.loaders.shapes import Shapes
-from batchloom.loaders.shard_windows import ShardKeys, ShardWindows
+from batchloom.loaders.shard_windows import ShardKeys, ShardWindows, columns_in
 from batchloom.loaders.tensor import TensorLoader
 from batchloom.loaders.weighting import By
 from batchloom.sampling.cursor import Place
+from batchloom.sampling.keys import codes_of
 from batchloom.sampling.plan import Plan
 from batchloom.sampling.plan_sampler import checked_job
-from batchloom.sampling.planner import Planner
+from batchloom.sampling.planner import Planner, PlanReport
 from batchloom.sampling.randomness import Stream, derive_seed
-from batchloom.sampling.strategy import Strategy, row_totals
+from batchloom.sampling.strategy import Job, Strategy, row_totals
 from batchloom.sampling.windows import WindowPlanner, WindowPlans, WindowSampler, tickets_of
 
 
@@ -50,14 +52,16 @@ class ShardLoader(TensorLoader):
         _refuse_what_needs_all_rows(strategy, keys, weights)
         corpus, self._strategy, self._shuffle = self.dataset, strategy, flag("shuffle", shuffle)
         self._job = checked_job(len(corpus), random=self._shuffle, **job)
-        self._windows = ShardWindows(corpus, self.collate, mixed=self._shuffle)
+        self._windows = ShardWindows(corpus, self.collate, strategy.key, mixed=self._shuffle)
         self._keys = ShardKeys(self._windows, strategy, strategy.key) if strategy.looks_for_keys else None
-        self.shapes = Shapes(key=strategy.key)
-        plans = WindowPlans(len(self._windows.groups), self._planner_of, self._find_keys)
-        planner = WindowPlanner(
-            strategy, len(corpus), None, None, True, self._shuffle, self._job, plans=plans, identity=corpus.identity
-        )
-        self.sampler = WindowSampler(planner, job["rank"], job["world_size"] is None, self._windows.row_numbers)
+        self.shapes = self._last_seen = Shapes(key=strategy.key)
+        plans = WindowPlans(len(self._windows), self._planner_of, self._find_keys)
+        self.sampler = self._sampler_of(strategy, plans, self._job, job["rank"], job["world_size"] is None)
+
+    def _sampler_of(self, strategy: Strategy, plans: WindowPlans, job: Job, rank: int, unsaid: bool) -> WindowSampler:
+        rows, identity = len(self.dataset), self._windows.identity
+        planner = WindowPlanner(strategy, rows, None, None, True, self._shuffle, job, plans=plans, identity=identity)
+        return WindowSampler(planner, rank, unsaid, self._row_numbers)
 
     def check_columns(self, data: Any, **per_row: Any) -> None:
         if self.device is not None and not self.copies_batches:
@@ -81,52 +85,86 @@ class ShardLoader(TensorLoader):
         return Subject(self.sampler, self.dataset, self.shapes, self.collate, self.transform, resizable=())
 
     def _find_keys(self) -> None:
-        if self._keys is None:
+        if (keys := self._keys) is None:
             return
-        self._keys.scan.run()
-        equal = (
-            rules.caveat_of_equal_keys(self._keys.shapes(each), self._strategy)
-            for each in range(len(self._windows.groups))
-        )
-        if (first := next(equal)) and all(equal):
-            warn(f"In each window of the shards: {first}", topic="equal keys")
+        keys.scan.run()
+        if all(rules.caveat_of_equal_keys(keys.shapes(each), self._strategy) for each in range(len(self._windows))):
+            caveat = rules.caveat_of_equal_keys(keys.shapes(0, as_given=True), self._strategy)
+            warn(f"No window of the shards has keys that differ. In the first: {caveat}", topic="equal keys")
 
     def _fit(self, window: int) -> rules.Fit:
         return rules.fit(self.shapes if self._keys is None else self._keys.shapes(window), self._strategy, self.collate)
 
-    def _planner_of(self, window: int) -> Planner:
-        strategy, keys, _ = self._fit(window)
+    def _row_numbers(self, window: int) -> np.ndarray:
+        """Return where in the data the rows lie that a window's plan numbers, which may be pieces."""
+        numbers, pieces = self.dataset.row_numbers(self._windows.groups[window]), self._fit(window).pieces
+        return numbers if pieces is None else numbers[pieces.rows]
+
+    def _planner(self, window: int, strategy: Strategy, keys: np.ndarray | None) -> Planner:
         job = self._job._replace(world_size=1, seed=derive_seed(Stream.WINDOW, self._job.seed, window))
         keys = None if keys is None else strategy.checked_keys(keys)
-        rows = self._windows.rows(window) if keys is None else len(keys)
+        rows = int(self.dataset.rows[self._windows.groups[window]].sum()) if keys is None else len(keys)
         planner = Planner(strategy, rows, keys, None, True, self._shuffle, job)
-        try:
-            planner.grouping  # noqa: B018
-        except OptionError as error:  # a row is too long, and its number in a window would tell nobody where it is
-            if keys is not None and error.row is not None:
-                where = self.dataset.whereabouts(self._windows.groups[window], error.row)
-                error.args = (str(error).replace(f"Row {error.row}", where, 1),)
-            raise
+        planner.grouping  # noqa: B018 (it checks the keys)
         return planner
 
-    def _served(self, window: int, table: pa.Table) -> tuple[Rows, Shapes]:
-        rows, shapes = self._windows.open(window, table, self._keys)
-        return as_served(rows, shapes, self.collate, self._fit(window).pieces), shapes
+    def _planner_of(self, window: int) -> Planner:
+        try:
+            return self._planner(window, *self._fit(window)[:2])
+        except OptionError as error:
+            if (first := error.long_rows) is not None:
+                found = [each for each in map(self._long_rows, range(len(self._windows))) if each is not None]
+                rows, longest = sum(each.rows for each in found), max(each.longest for each in found)
+                every = first._replace(rows=rows, among=len(self.dataset), longest=longest)
+                error.args = (every.message(self.dataset.whereabouts(self._windows.groups[window], first.first)),)
+            raise
+
+    def _long_rows(self, window: int) -> LongRows | None:
+        try:
+            self._planner(window, *self._fit(window)[:2])
+        except OptionError as error:
+            return error.long_rows
+        return None
+
+    def _served(self, window: int, table: pa.Table) -> Rows:
+        rows, self._last_seen = self._windows.open(window, table, self._keys)
+        return as_served(rows, self._last_seen, self.collate, self._fit(window).pieces)
 
     def gathered(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterator[Any]:
         tickets, windows = tickets_of(plan), self._windows
         runs = self.sampler.planner.plans.runs(tickets)
-        tables = self.dataset.read([windows.groups[window] for window, _ in runs], windows.names)
+        tables = self.dataset.read([windows.groups[window] for window, _ in runs], windows.read)
         cleanup.callback(tables.close)
         return (
             batch for window, run in runs for batch in self._of_window(window, next(tables), tickets[run], place.epoch)
         )
 
     def _of_window(self, window: int, table: pa.Table, tickets: np.ndarray, epoch: int) -> Iterable[Any]:
-        planner, plan = self.sampler.planner.plans.redeem(window, epoch, tickets)
-        served, shapes = self._served(window, table)
-        batches = self.collate.reader(served.data)(Selection(plan.order, plan.bounds))
-        return self.within_budget(batches, plan, planner.keys, lambda: shapes)
+        windows, served = self._windows, self._served(window, table)
+        try:
+            read = self.collate.reader(served.data)
+        except (ValueError, TypeError):  # a row's number in a window would tell nobody where it is
+            self.dataset.blame(
+                windows.groups[window], table, lambda part: self.collate.reader(windows.rows_in(part).data)
+            )
+            raise
+        _, plan = self.sampler.planner.plans.redeem(window, epoch, tickets)
+        return read(Selection(plan.order, plan.bounds))
+
+    def batches(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterable[Any]:
+        """A budget is checked after the transform, which may be what makes the tokens."""
+        batches, plans, tickets = (
+            iter(super().batches(plan, place, cleanup)),
+            self.sampler.planner.plans,
+            tickets_of(plan),
+        )
+        if self._strategy.budget is None:
+            return batches
+        parts = (plans.redeem(window, place.epoch, tickets[run]) for window, run in plans.runs(tickets))
+        return chain.from_iterable(
+            self.within_budget(islice(batches, len(part)), part, planner.keys, lambda: self._last_seen)
+            for planner, part in parts
+        )
 
     def __iter__(self) -> Iterator[Any]:
         try:
@@ -143,13 +181,13 @@ class ShardLoader(TensorLoader):
             return self._tokens_of
         if by != "labels":
             return super().amounts(by)
-        what = "labels", structure(self.collate), structure(self._strategy), self.dataset.lengths
-        scan = Scan(self.dataset, self._windows.groups, self._windows.names, self._labels_of, what)
+        what = "labels", structure(self.collate), structure(self._strategy), self._windows.read
+        scan = Scan(self.dataset, self._windows.groups, self._windows.read, self._labels_of, what)
         scan.run()
         return scan
 
     def _labels_of(self, window: int, table: pa.Table) -> np.ndarray:
-        return self.collate.count_labels(self._served(window, table)[0])
+        return self.collate.count_labels(self._served(window, table))
 
     def _tokens_of(self, window: int) -> np.ndarray:
         if self._keys is not None and rules.keys_are_lengths(self._keys.shapes(window), self._strategy):
@@ -160,16 +198,45 @@ class ShardLoader(TensorLoader):
 
     @cached_property
     def _lengths(self) -> ShardKeys:
+        if not self._windows.has_lengths:
+            raise ValueError("The shards have no column of lists to measure. Name a column of lengths with lengths=.")
         lengths = ShardKeys(self._windows, self._strategy, None)
         lengths.scan.run()
         return lengths
 
-    def keys(self) -> np.ndarray:
-        found = self._keys or self._lengths
-        keys = np.concatenate([found.shapes(window).keys for window in range(len(self._windows.groups))])
-        return keys[self.dataset.row_numbers(np.concatenate(self._windows.groups)).argsort()]
+    def _in_order(self, of_shapes: Callable[[Shapes], Any]) -> np.ndarray:
+        found, groups = self._keys or self._lengths, self._windows.groups
+        keys = np.concatenate([of_shapes(found.shapes(window, as_given=True)) for window in range(len(groups))])
+        return keys[self.dataset.row_numbers(np.concatenate(groups)).argsort()]
 
-    lengths = keys
+    def keys(self) -> np.ndarray:
+        return self._in_order(lambda shapes: shapes.keys)
+
+    def lengths(self) -> np.ndarray:
+        return self._in_order(lambda shapes: rules.cut_keys(shapes, self._strategy, self.collate))
+
+    # For a comparison of strategies, which must not hold a key for each row either.
+
+    def first_window(self) -> dict[str, Any]:
+        return columns_in(self.dataset, self._windows.groups[0], self._windows.names)
+
+    def compared_keys(self, window: int) -> np.ndarray | None:
+        """Return a window's lengths as they are cut or, below 0, its categories. Rows may have neither."""
+        if self._keys is None and not self._windows.has_lengths:
+            return None
+        shapes = (self._keys or self._lengths).shapes(window)
+        keys = rules.cut_keys(shapes, self._strategy, self.collate)
+        are_values = self._strategy.key_kind == "category" and shapes.key is not None and not shapes.fields
+        return -1 - codes_of(keys).astype(np.int64) if are_values else keys
+
+    def report_under(self, strategy: Strategy, ranks: int) -> PlanReport:
+        def planner_of(window: int) -> Planner:
+            keys = self.compared_keys(window)
+            pieces = None if keys is None else strategy.pieces(keys)
+            return self._planner(window, strategy, keys if pieces is None else pieces.lengths)
+
+        plans = WindowPlans(len(self._windows), planner_of, lambda: None)
+        return self._sampler_of(strategy, plans, self._job._replace(world_size=ranks), 0, False).report()
 
     def in_order(self, predictions: Any) -> Any:
         if not self.dataset.each_row_once:

@@ -123,7 +123,7 @@ def compare_strategies(
     sound = {name: report for name, report in reports.items() if not warned[name] or name == "standard"}
     said = tuple(warning for each in warned.values() for warning in each)
     totals = None if lengths is None else row_totals(as_keys(lengths, as_lengths=True))
-    return Comparison(chosen, reports, _recommend(sound, chosen), said, totals, edges, world_size)
+    return Comparison(chosen, reports, recommend(sound, chosen), said, totals, edges, world_size)
 
 
 def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int, ranks: int) -> dict[str, Strategy]:
@@ -147,7 +147,7 @@ def _usual(keys: np.ndarray | None, lengths: np.ndarray | None, batch_size: int,
     return usual
 
 
-def _recommend(reports: Mapping[str, PlanReport], strategies: Mapping[str, Strategy]) -> str:
+def recommend(reports: Mapping[str, PlanReport], strategies: Mapping[str, Strategy]) -> str:
     # Tiny batches have no padding either, but each step has a cost of its own.
     useful = {
         name: (1 - (report.padding or 0)) * (1 - report.idle)

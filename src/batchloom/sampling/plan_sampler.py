@@ -134,6 +134,10 @@ class PlanSampler(Sampler[list[int]]):
             totals[1:3] = self.boxes(plan)
         return summary(plan.sizes, planner.costs(plan), totals, planner.rows, self.world_size)
 
+    def batch_sizes(self, epoch: int) -> np.ndarray:
+        """Return the rows of each batch of an epoch, over all ranks."""
+        return self.planner.plan(epoch).sizes
+
     def rows_of(self, plan: Plan, epoch: int) -> Plan:
         """Return some of the planner's batches of an epoch as row numbers."""
         return plan

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from batchloom._checks import OptionError, flag, integer
+from batchloom._checks import LongRows, OptionError, flag, integer
 from batchloom._spans import offsets_of, round_up
 from batchloom.sampling.buckets import Buckets, sort_by, without_lone_rows
 from batchloom.sampling.edges import choose_boxes, choose_edges
@@ -59,12 +59,9 @@ def check_fit(strategy: Strategy, widths: np.ndarray, limit: float, option: str,
     """Refuse rows above the limit, which `option` sets. `fix` tells of the other way out, the option `fixing`."""
     if widths.max() > limit:
         over, named = np.flatnonzero(widths > limit), f" of {strategy.key!r}" if isinstance(strategy.key, str) else ""
-        raise OptionError(
-            f"Row {over[0]}{named} takes {widths[over[0]]} positions, so it cannot fit in {option}={limit} "
-            f"({len(over)} of {len(widths)} rows cannot). Raise {option} to at least {widths.max()}, or {fix}.",
-            fixing,
-            int(over[0]),
-        )
+        excess = f"{named} takes {widths[over[0]]} positions, so it cannot fit in {option}={limit}"
+        long_rows = LongRows(int(over[0]), len(over), len(widths), widths.max(), excess, option, fix)
+        raise OptionError(long_rows.message(f"Row {over[0]}"), fixing, long_rows)
 
 
 class _InBuckets(Strategy):

@@ -69,7 +69,12 @@ class WindowPlans:
             )
         numbers = tickets[:, 0] - first
         if _by_cost(planner):
-            numbers = np.argsort(planner.costs(plan), kind="stable")[numbers]
+            # By their size before any folding, which must leave the order alone.
+            strategy, lengths = planner.strategy, planner.lengths
+            costs = (
+                planner.costs(plan) if strategy.costliest_first or lengths is None else strategy.costs(plan, lengths)
+            )
+            numbers = np.argsort(costs, kind="stable")[numbers]
         plan = plan.select(numbers)
         if not tickets[:, 2].any():
             return planner, plan
@@ -206,16 +211,23 @@ class WindowSampler(PlanSampler):
         joined = Plan(order, offsets_of(np.concatenate([part.sizes for *_, part in found])))
         return joined.select(np.concatenate([places for _, places, _, _ in found]).argsort())
 
+    def batch_sizes(self, epoch: int) -> np.ndarray:
+        return self._totals(None, epoch, ()).astype(np.int64)
+
     def amount(self, amounts: Any, start: Place, first: int, stop: int, rank: int | None) -> float:
         """`amounts` gives those of a window's rows."""
         if (asked := (amounts, start.epoch, start.legs)) not in self._amounts:
-            tickets = tickets_of(self.planner.plan(start.epoch, start.legs))
-            totals = np.zeros(len(tickets))
-            for window, places, _, plan in self.planner.plans.each(start.epoch, tickets):
-                each = None if amounts is None else amounts(window)[plan.order].astype(np.float64)
-                totals[places] = plan.sizes if each is None else np.add.reduceat(each, plan.bounds[:-1])
+            totals = self._totals(amounts, start.epoch, start.legs)
             self._amounts = dict([*self._amounts.items(), (asked, totals)][-2:])  # of the whole epoch, and of its rest
         return float(self._amounts[asked][self.batches_in(start, first, stop, rank)].sum())
+
+    def _totals(self, amounts: Any, epoch: int, legs: Legs) -> np.ndarray:
+        tickets = tickets_of(self.planner.plan(epoch, legs))
+        totals = np.zeros(len(tickets))
+        for window, places, _, plan in self.planner.plans.each(epoch, tickets):
+            each = None if amounts is None else amounts(window)[plan.order].astype(np.float64)
+            totals[places] = plan.sizes if each is None else np.add.reduceat(each, plan.bounds[:-1])
+        return totals
 
     def report(self, epoch: int = 0) -> PlanReport:
         tickets = tickets_of(self.planner.plan(epoch))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchloom.columns.rows import Rows
+from batchloom.loaders.base import Streamed
 from batchloom.loaders.fingerprint import hash_values
 from batchloom.sources.schema import Schema, describe
 
@@ -27,6 +28,8 @@ class Source(ABC):
     >>> Noise().schema().labels
     ('0', '1')
     """
+
+    secrets: tuple[str, ...] = ()  # the settings that the commands leave out of run folders and checkpoints
 
     @abstractmethod
     def splits(self) -> dict[str, Any]:
@@ -86,5 +89,8 @@ def _plain(value: Any) -> Any:
 
 def hash_splits(splits: Mapping[str, Any]) -> str:
     """Hash each split's rows in their order. Of a column above 256 MB, evenly spaced blocks are hashed."""
-    hashes = sorted(f"{split} {hash_values(Rows(columns))}" for split, columns in splits.items())
+    hashes = sorted(
+        f"{split} {columns.fingerprint if isinstance(columns, Streamed) else hash_values(Rows(columns))}"
+        for split, columns in splits.items()
+    )
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()

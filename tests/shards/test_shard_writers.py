@@ -1,0 +1,108 @@
+"""Folders as other tools write them."""
+
+import warnings
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from columns.plain import assert_same
+from shards.shard_files import rows_of, table, write
+from training import flat
+
+import batchloom as bl
+
+
+def whole(data):
+    return list(bl.TensorLoader(data, bl.StandardBatches(600)))
+
+
+def by_pandas(part, path):
+    frame = part.to_pandas().astype({"language": "category"})
+    frame.set_axis(np.random.default_rng(0).permutation(len(frame))).to_parquet(path)
+
+
+def by_duckdb(part, path):
+    duckdb.from_arrow(part).write_parquet(str(path))
+
+
+WRITERS = {
+    "pandas": by_pandas,
+    "polars": lambda part, path: pytest.importorskip("polars").from_arrow(part).write_parquet(path),
+    "duckdb": by_duckdb,
+    "datasets": lambda part, path: pytest.importorskip("datasets").Dataset(part).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("first", range(len(WRITERS)), ids=list(WRITERS))
+def test_files_of_several_writers_give_the_same_rows(tmp_path, first):
+    for number, writer in enumerate(np.roll(list(WRITERS), -first)):
+        WRITERS[writer](table(range(150 * number, 150 * number + 150)), tmp_path / f"{number}.parquet")
+    assert_same(whole(bl.Shards(tmp_path)), whole(table()))
+
+
+def test_the_features_of_hugging_face_come_as_from_its_dataset(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    number = datasets.Value("int32")
+    features = {
+        "ids": datasets.Sequence(number),
+        "pair": datasets.Sequence(number, length=2),
+        "image": datasets.Array2D((2, 3), "float32"),
+        "frames": datasets.Array2D((None, 2), "float32"),
+        "label": datasets.ClassLabel(names=["no", "yes"]),
+        "meta": {"source": datasets.Value("string"), "a.b": number, "spans": datasets.Sequence(number)},
+        "meta.source": number,
+    }
+    rows = [
+        {
+            "ids": [row] * (row % 4),
+            "pair": [row, 1],
+            "image": np.full((2, 3), row),
+            "frames": np.full((1 + row % 3, 2), row),
+            "label": row % 2,
+            "meta": {"source": "ab"[row % 2], "a.b": row, "spans": [row] * (row % 2)},
+            "meta.source": row,
+        }
+        for row in range(40)
+    ]
+    dataset = datasets.Dataset.from_list(rows, datasets.Features(features))
+    for part in range(2):
+        dataset.shard(2, part).to_parquet(tmp_path / f"train-0000{part}-of-00002.parquet", batch_size=5)
+    assert_same(whole(bl.Shards(tmp_path)), whole(dataset))
+    assert_same(whole(bl.Shards(tmp_path, columns=["meta.source"])), whole(dataset.select_columns("meta.source")))
+
+
+def test_arrows_own_tensors_and_times_are_served(tmp_path):
+    images = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(240.0).reshape(40, 2, 3))
+    data = pa.table({"image": images, "time": pa.array(range(40), pa.timestamp("ms", "UTC"))})
+    assert_same(whole(bl.Shards(write(tmp_path, data))), whole(data))
+
+
+@pytest.mark.parametrize("writer", ["pyarrow", "duckdb"])
+def test_folders_named_key_equals_value_are_columns(tmp_path, writer):
+    data = table().select(["row", "input_ids"]).append_column("year", pa.array(np.arange(600) // 300 + 9))
+    data = data.append_column("place", pa.array((["7"] * 150 + ["São/Paulo"] * 150) * 2))
+    folder = tmp_path / "run=1"
+    if writer == "pyarrow":
+        pq.write_to_dataset(data, folder, ["year", "place"], use_threads=False)
+    else:
+        duckdb.from_arrow(data).write_parquet(str(folder), partition_by=["year", "place"])
+    for paths in (folder, f"{folder}/*/*/*.parquet"):
+        assert_same(whole(bl.Shards(paths)), whole(data))
+    assert_same(whole(bl.Shards(folder, columns=["year"])), whole(data.select(["year"])))
+    batches = bl.TensorLoader(bl.Shards(folder), bl.KeyBuckets(99, key="place"), shuffle=True)
+    assert {len(set(batch["place"])) for batch in batches} == {1}
+
+
+def test_files_come_in_the_order_of_their_numbers(tmp_path):
+    assert flat(rows_of(whole(bl.Shards(write(tmp_path, files=12))))) == list(range(600))
+
+
+def test_a_folder_of_several_splits_brings_a_warning(tmp_path):
+    for name in ("train-00000-of-00001", "test-00000-of-00001"):
+        pq.write_table(table(), tmp_path / f"{name}.parquet")
+    with pytest.warns(UserWarning, match=r"splits \['test', 'train'\].*train-\*.parquet.*/\*\*"):
+        bl.Shards(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        assert [len(bl.Shards(f"{tmp_path}/{end}")) for end in ("train-*.parquet", "**")] == [600, 1200]
