@@ -12,6 +12,7 @@ import reading
 import real
 import scale
 import sequences
+import sharded
 import stored
 import tables
 import torch
@@ -37,6 +38,10 @@ WORKLOADS = {
     "arrow": stored.arrow,
     "stores": stored.stores,
     "cold": stored.cold,
+    "shards": sharded.shards,
+    "shards_memory": sharded.memory,
+    "shards_reads": sharded.reads,
+    "shards_shuffle": sharded.shuffle,
     "collate": sequences.collate,
     "plan": planning.plan,
     "steps": planning.steps,

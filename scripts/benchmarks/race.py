@@ -37,6 +37,7 @@ class Race:
     contenders: dict[str, Callable[[], Iterable[Any]]]
     check: Callable[[Iterable[Any]], str | None]
     limit: Callable[[], Iterable[Any]] | None = None
+    most_rounds: int = sys.maxsize  # for a peer that takes long
 
 
 def lengths(count: int, mean: float) -> np.ndarray:
@@ -95,7 +96,7 @@ def run(name: str, race: Race, settings: Settings) -> dict[str, float]:
     times: dict[str, list[float]] = {who: [] for who in everyone}
     gc.collect()
     gc.freeze()  # or a contender that makes many objects pays for walking all the others' data
-    for number in range(settings.rounds):
+    for number in range(min(settings.rounds, race.most_rounds)):
         for who in list(everyone)[:: -1 if number % 2 else 1]:
             if number < 3 or who == race.peer or sum(times[who]) < PATIENCE or len(everyone) == 2:
                 times[who].append(seconds(everyone[who], settings.device))
