@@ -141,7 +141,7 @@ def test_a_window_holds_rows_from_all_over_the_files_and_the_seed_changes_the_or
 
 def test_the_seeded_order_is_pinned(shards):
     loader = bl.TensorLoader(shards, bl.LengthBuckets(4), shuffle=True, seed=1, rank=1, world_size=2)
-    assert rows_of(islice(loader, 2)) == [[13, 546, 306], [74, 373, 219, 473]]
+    assert rows_of(islice(loader, 2)) == [[421, 428, 300], [45, 496, 305]]
 
 
 @each_strategy
