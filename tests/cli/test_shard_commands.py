@@ -157,7 +157,7 @@ def test_inspect_reports_what_training_would_do_and_its_advice_works(train, sour
         assert "not batched by length" in capsys.readouterr().out
 
 
-def test_storage_options_reach_fsspec_and_no_file(train, source, refusal, monkeypatch):
+def test_storage_options_reach_fsspec_and_no_file_or_message(train, source, refusal, monkeypatch, capsys):
     keys = []
 
     class Locked(Watched):
@@ -171,7 +171,10 @@ def test_storage_options_reach_fsspec_and_no_file(train, source, refusal, monkey
     train(*remote, "trainer.max_steps=2", "+data.source.storage_options.key=${oc.env:KEY}")
     train("repeat=run", "ckpt_path=last", "trainer.max_steps=3", "data.source.storage_options={key: opensesame}")
     main(["--multirun", *remote, "trainer.max_steps=1", "data.source.storage_options={key: opensesame}"])
-    assert set(keys) == {"opensesame"}
+    said = "".join(capsys.readouterr())
+    said += refusal(main, "--multirun", *source, "data.source.path=absent", "+data.source.storage_options.a=opensesame")
+    said += refusal(main, *remote, "data.source.storage_options={key: opensesame==}")
+    assert set(keys) == {"opensesame"} and "Job 0" in said and "opensesame" not in said
     assert not [file for file in Path().rglob("*") if file.is_file() and b"opensesame" in file.read_bytes()]
 
     monkeypatch.setitem(fsspec.config.conf, "watched", {"key": "configured"})
@@ -181,6 +184,21 @@ def test_storage_options_reach_fsspec_and_no_file(train, source, refusal, monkey
     config["data"]["source"]["storage_options"] = {"key": "planted"}
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
     assert "holds storage_options" in refusal(main, "repeat=run")
+
+
+def test_the_login_of_a_url_reaches_fsspec_and_no_file_or_message(train, source, capsys):
+    class Login(Watched):
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.replace("me:opensesame@host", ""))
+
+    fsspec.register_implementation("watched", Login, clobber=True)
+    path = f"data.source.path=['watched://me:opensesame@host{Path('train').absolute()}']"
+    main(["--multirun", *source, path, "trainer.max_steps=1", "hydra.sweep.dir=sweep"])
+    train("repeat=sweep/0", path)
+    said = "".join(capsys.readouterr())
+    assert "give data.source.path again" in said and "opensesame" not in said
+    assert not [file for file in Path().rglob("*") if file.is_file() and b"opensesame" in file.read_bytes()]
 
 
 @pytest.mark.parametrize(

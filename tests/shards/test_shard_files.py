@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import traceback
 from functools import partial
 from itertools import islice
 
@@ -107,6 +108,36 @@ def test_a_server_that_names_no_type_sends_no_file_whole(serve, tmp_path):
             self.end_headers()
 
     assert len(bl.Shards(f"{serve(Untyped)}/{write(tmp_path / 'a').name}/part-0.parquet?key=1")) == 150
+
+
+def test_no_message_quotes_the_login_or_the_query_of_a_url(serve, tmp_path):
+    class Expiring(Ranges):
+        status = None
+
+        def do_GET(self):
+            return self.send_error(self.status) if self.status else super().do_GET()
+
+        def do_HEAD(self):
+            return self.send_error(self.status) if self.status else super().do_HEAD()
+
+    def told(action, *arguments):
+        with pytest.raises((OSError, TypeError, ValueError)) as caught:
+            action(*arguments)
+        return "".join(traceback.format_exception(caught.value))
+
+    write(tmp_path, table(range(40)), files=2)
+    (tmp_path / "part-1.parquet").write_text("no rows")
+    pq.write_table(table()[:0], tmp_path / "part-2.parquet")
+    host = serve(Expiring).replace("://", "://me:sesame@")
+    good, bad, empty, absent = (f"{host}/part-{number}.parquet?name=''&key=sesame" for number in range(4))
+    said = [told(load, paths) for paths in (bad, empty, absent, {good: 0}, [good, 1])]
+    with pytest.warns(UserWarning, match="never drawn") as caught:
+        loader = load({good: 0.5}, bl.StandardBatches(8))
+    for status in (403, 404):
+        Expiring.status = status
+        said += [told(list, loader), told(load, good)]
+    for message in (*said, str(caught[0].message)):
+        assert "sesame" not in message and "/part-" in message
 
 
 def test_what_writers_leave_beside_their_files_is_no_error(tmp_path):

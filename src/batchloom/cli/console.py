@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
 from batchloom._checks import OptionError
+from batchloom._secrets import without_secrets
 
 # Warnings whose advice is for Python code, which the user of a command cannot change.
 _FOR_PROGRAMMERS = (
@@ -69,6 +70,14 @@ def is_first_rank() -> bool:
 def say(text: str) -> None:
     if is_first_rank():
         print(text, flush=True)
+
+
+def shown(override: str) -> str:
+    """Return an override as it may be printed."""
+    key, _, value = override.partition("=")
+    if "storage_options" in override and value != "null":
+        return f"{key}=..."
+    return without_secrets(override)
 
 
 def say_metrics(metrics: Mapping[str, float]) -> None:
@@ -139,8 +148,8 @@ def _cause(error: BaseException) -> str:
         return _cause(inner)
     if isinstance(error, OverrideParseException) and "=" in error.override:
         return (
-            f"Cannot read the override {error.override}. A value with =, ~, a semicolon, a space or a non-ASCII letter"
-            " needs inner quotes, as in \"data.source.path='a=b.csv'\"."
+            f"Cannot read the override {shown(error.override)}. A value with =, ~, a semicolon, a space or a"
+            " non-ASCII letter needs inner quotes, as in \"data.source.path='a=b.csv'\"."
         )
     text = str(error)
     if _lacks_memory(error):

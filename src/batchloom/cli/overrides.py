@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 
-from batchloom.cli.console import exit_on_mistake, is_first_rank, no_such_setting, say
+from batchloom.cli.console import exit_on_mistake, is_first_rank, no_such_setting, say, shown
 from batchloom.cli.stored import foreign_targets
 
 Config = dict[str, Any]
@@ -38,7 +38,7 @@ def run_with_overrides(job: Callable[[DictConfig, Path], None], config_name: str
         sys.argv[1:] = sorted(sys.argv[1:], key=_is_override)
         running = HydraConfig.get()
         if sweeps():
-            say(f"\nJob {running.job.num}: {' '.join(running.overrides.task)}")
+            say(f"\nJob {running.job.num}: {' '.join(map(shown, running.overrides.task))}")
         # Hydra would hold a mistake back until all jobs of a sweep have run.
         with exit_on_mistake():
             job(config, Path(running.runtime.output_dir))

@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from batchloom import SeedEachStep, SyntheticGraphs, TableSource
 from batchloom._checks import integer
 from batchloom._files import write_metrics
+from batchloom._secrets import without_secrets
 from batchloom.cli import restart
 from batchloom.cli.build import (
     REFERENCE,
@@ -22,15 +23,17 @@ from batchloom.cli.build import (
     build_source,
     build_trainer,
     find_model,
+    is_path,
     takes_schema,
     with_absolute_paths,
     without_reference_settings,
 )
-from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics
+from batchloom.cli.console import is_first_rank, plain_output, say, say_metrics, shown
 from batchloom.cli.overrides import Config, overridden, resolved, run_with_overrides, sweeps
 from batchloom.cli.recorder import Recorder, saying_how_to_resume
 from batchloom.cli.reference_checks import check_collate, in_evaluation
 from batchloom.cli.run_folder import CheckpointFiles, RunFolder, hash_training_rows, read_checkpoint
+from batchloom.cli.stored import SHARDS
 from batchloom.cli.summary import Job, summarise
 from batchloom.columns.rows import count_rows
 from batchloom.loaders.base import Streamed
@@ -55,7 +58,7 @@ def _job(swept: list[Job], config: DictConfig, path: Path) -> None:
         metrics = _train(resolved(config, _KEYS), RunFolder(path))
         if sweeps():
             running = HydraConfig.get()
-            swept.append(Job(running.job.num, list(running.overrides.task), metrics))
+            swept.append(Job(running.job.num, list(map(shown, running.overrides.task)), metrics))
     finally:
         # Hydra makes the folder first, and each typo would leave an empty one behind.
         if not overridden("hydra.run.dir") and not any(path.iterdir()):
@@ -116,8 +119,8 @@ def _source(config: Config, resume: Path | None, continues: bool) -> tuple[Sourc
     """Return the source, as the checkpoint fitted it if there is one, and the facts to record of it and the resume."""
     data = config["data"]
     data["source"] = with_absolute_paths(data.get("source") or {})
-    source = build_source(data)
-    _forget_secrets(data["source"], source)
+    whole, data["source"] = data["source"], _to_record(data["source"])
+    source = build_source({"source": whole})
     if resume is None:
         return source, {"data_hash": source.data_hash()}
     checkpoint = read_checkpoint(resume)
@@ -130,12 +133,20 @@ def _source(config: Config, resume: Path | None, continues: bool) -> tuple[Sourc
     return source, {"data_hash": data_hash} | ({"resumed_with": changes} if changes else {})
 
 
-def _forget_secrets(settings: Config, source: Source) -> None:
-    if given := [name for name in getattr(source, "secrets", ()) if settings.get(name) is not None]:
-        settings |= dict.fromkeys(given)
+def _to_record(settings: Config) -> Config:
+    """Return a source's settings without their secrets."""
+    if settings.get("_target_") != SHARDS:
+        return settings
+    kept = {name: without_secrets(value) if is_path(name) else value for name, value in settings.items()}
+    kept |= {"storage_options": None} if settings.get("storage_options") else {}
+    if hidden := [f"data.source.{name}" for name in settings if kept[name] != settings[name]]:
         if sweeps():  # Hydra has written the command line there
             Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)
-        say(f"The run does not record data.source.{given[0]}. To resume or repeat it, give that again.")
+        say(
+            "A run records no storage_options, and no login or query of a URL. To resume or repeat this one, give "
+            f"{' and '.join(hidden)} again."
+        )
+    return kept
 
 
 def _trainer(config: Config, folder: RunFolder, source: Source, facts: dict[str, Any]) -> Trainer:

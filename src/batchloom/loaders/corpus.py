@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchloom._checks import warn
+from batchloom._secrets import without_secrets
 from batchloom._spans import offsets_of, positions
 from batchloom.loaders.parquet import File, common_schema, find_files, naming
 
@@ -47,18 +48,18 @@ class Corpus:
             raise TypeError(f"lengths is a {type(lengths).__name__}. Give the name of a column of lengths.")
         self.window_mb, self.cache = _above_zero("window_mb", window_mb), _folder(cache)
         sources = [
-            (_files_at(each, dict(storage_options or {})), _above_zero(f"The count of {each}", times), each)
+            (_files_at(each, dict(storage_options or {})), _above_zero(f"The count of {_shown(each)}", times), each)
             for each, times in (paths.items() if isinstance(paths, Mapping) else [(paths, 1)])
         ]
         if not (files := [file for found, _, _ in sources for file in found]):
-            raise ValueError(f"The files at {paths} hold no row. Give at least one.")
+            raise ValueError(f"The files at {_shown(paths)} hold no row. Give at least one.")
         self.files, self.each_row_once = files, all(times == 1 for _, times, _ in sources)
         self.schema = common_schema(files, None if columns is None else list(columns))
         self.stored_as: dict[str, str] = {}  # the files' own names of columns that are served under another
         self.lengths = self.checked_lengths(lengths)
         groups, first = [], 0
         for found, times, name in sources:
-            groups.append(_taken(_groups_of(found, first), times, name))
+            groups.append(_taken(_groups_of(found, first), times, _shown(name)))
             first += len(found)
         self._file, self._group, self.rows = np.concatenate(groups).T
         # Files may move, and be copied.
@@ -192,6 +193,10 @@ def _hash(*plain: Any) -> str:
     return hashlib.sha256(ascii(plain).encode()).hexdigest()[:32]
 
 
+def _shown(paths: Any) -> str:
+    return without_secrets(str(paths))
+
+
 def _above_zero(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is {value!r}. Give a number above 0.")
@@ -206,7 +211,7 @@ def _folder(cache: Any) -> Path | None:
     if cache is None:
         return None
     if not isinstance(cache, str | os.PathLike) or "://" in str(cache) or Path(cache).is_file():
-        raise ValueError(f"cache is {cache!r}. Give a folder on a disk.")
+        raise ValueError(f"cache is {without_secrets(cache)!r}. Give a folder on a disk.")
     return Path(cache).expanduser().absolute()
 
 
@@ -214,7 +219,8 @@ def _files_at(paths: Any, storage_options: dict[str, Any]) -> list[File]:
     each = [paths] if isinstance(paths, str | os.PathLike) else paths
     each = list(each) if isinstance(each, Iterable) and not isinstance(each, Set | Iterator) else []
     if not each or not all(isinstance(path, str | os.PathLike) and path for path in each):
-        raise TypeError(f"paths is {paths!r:.60}. Give a file, a folder, a glob or a URL, or a list or dict of those.")
+        given = without_secrets(repr(paths))
+        raise TypeError(f"paths is {given:.60}. Give a file, a folder, a glob or a URL, or a list or dict of those.")
     return find_files([os.fspath(path) for path in each], storage_options)
 
 

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchloom._checks import warn
+from batchloom._secrets import hiding_secrets, without_secrets
 from batchloom._spans import offsets_of
 
 _MAGIC = b"PAR1"
@@ -42,14 +43,19 @@ class Found(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _without_query(self.path)
+        return without_secrets(self.path)
 
     @property
     def system(self) -> Any:
         return self.opened if self.pid == os.getpid() else _reopened(self.opened, os.getpid())
 
+    def info(self) -> dict[str, Any]:
+        with hiding_secrets():
+            return self.system.info(self.path)
+
     def fetch(self, start: int, stop: int) -> bytes:
-        found = self.system.cat_file(self.path, start=start, end=stop) if start < stop else b""
+        with hiding_secrets():
+            found = self.system.cat_file(self.path, start=start, end=stop) if start < stop else b""
         if len(found) != stop - start:
             raise OSError(
                 f"{stop - start:,} bytes were asked for, but {len(found):,} came. A server must serve ranges."
@@ -90,7 +96,7 @@ class File(NamedTuple):
 
     def check_unchanged(self) -> None:
         with naming(self.name):
-            info = self.place.system.info(self.place.path)
+            info = self.place.info()
         if _written(info) != self.written and getattr(_opened(self.place), "contents", None) != self.contents:
             raise ValueError(f"{self.name} has changed since its footer was read. Make the Shards anew.")
 
@@ -174,13 +180,24 @@ def naming(name: str) -> Iterator[None]:
 
 def find_files(urls: Sequence[str], storage_options: dict[str, Any]) -> list[File]:
     """Return the files with rows that some names of files, folders and globs stand for."""
+
+    def listed(url: str) -> tuple[list[Found], set[str]]:
+        with naming(name := without_secrets(url)), hiding_secrets():
+            found, splits = _listed(url, storage_options)
+        if not found:
+            refused = " A server that refuses access may look the same." if "://" in url else ""
+            raise ValueError(
+                f"No Parquet file was found at {name}. Give a file, a folder of .parquet files, or a glob.{refused}"
+            )
+        return found, splits
+
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-        places = list(pool.map(lambda url: _listed(url, storage_options), urls))
+        places = list(pool.map(listed, urls))
         files = [file for file in pool.map(_opened, chain(*(found for found, _ in places))) if file is not None]
     for url, (_, splits) in zip(urls, places, strict=True):
         if "train" in splits and len(splits) > 1:
             warn(
-                f"By their names, the files in {_without_query(url)} are of the splits {sorted(splits)}, and all are "
+                f"By their names, the files in {without_secrets(url)} are of the splits {sorted(splits)}, and all are "
                 "read as one. Give a subfolder or a glob, such as train-*.parquet. To read them all, end it with /**."
             )
     return [file for file in files if file.footer.num_rows]
@@ -190,7 +207,7 @@ def _listed(url: str, storage_options: dict[str, Any]) -> tuple[list[Found], set
     """Return the files by name, with part-2 before part-10. Of a folder, also return the splits that they name."""
     system, root = fsspec.url_to_fs(url, **storage_options)
     # To see whether a URL is a folder, fsspec may download all of it.
-    is_file = bool(_ENDING.search(_without_query(root))) and system.isfile(root)
+    is_file = bool(_ENDING.search(without_secrets(root))) and system.isfile(root)
     is_folder = not is_file and system.isdir(root) and (found := _all_below(system, root)) not in ([], [root])
     if not is_folder:
         if not is_file and has_magic(root) and not system.exists(root):
@@ -202,10 +219,6 @@ def _listed(url: str, storage_options: dict[str, Any]) -> tuple[list[Found], set
     below = {path: path.removeprefix(root) for path in found if not re.search(r"(^|/)[._]", path.removeprefix(root))}
     if is_folder:
         below = {path: name for path, name in below.items() if _ENDING.search(name) or _has_no_ending(system, path)}
-    if not below:
-        raise ValueError(
-            f"No Parquet file was found at {_without_query(url)}. Give a file, a folder of .parquet files, or a glob."
-        )
     paths = sorted(below, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path))
     partitions = _partitions([below[path] for path in paths])
     splits = {split for name in below.values() for split in _SPLIT.findall(name.lower())[-1:] if is_folder}
@@ -219,11 +232,6 @@ def _all_below(system: Any, folder: str) -> list[str]:
         for path, info in system.find(folder, detail=True).items()
         for each in (system.find(path) if info.get("islink") and system.isdir(path) else [path])
     ]
-
-
-def _without_query(url: str) -> str:
-    """A query may hold a secret."""
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
 
 
 def _has_no_ending(system: Any, path: str) -> bool:
@@ -244,7 +252,7 @@ def _written(info: dict[str, Any]) -> str:
 
 def _opened(place: Found) -> File | None:
     with naming(place.name):
-        info = place.system.info(place.path)
+        info = place.info()
         if (size := info["size"]) is None:
             raise ValueError("Its size is unknown, so its footer cannot be found. Serve it with its length.")
         if not size:

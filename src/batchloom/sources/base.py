@@ -29,8 +29,6 @@ class Source(ABC):
     ('0', '1')
     """
 
-    secrets: tuple[str, ...] = ()  # the settings that the commands leave out of run folders and checkpoints
-
     @abstractmethod
     def splits(self) -> dict[str, Any]:
         """Return the columns of those of "train", "val", "test" and "predict" that exist.

@@ -40,8 +40,6 @@ class ShardSource(Source):
         storage_options: Is passed to fsspec. The commands never record it.
     """
 
-    secrets = ("storage_options",)
-
     def __init__(
         self,
         path: Mixture,
