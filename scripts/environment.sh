@@ -1,4 +1,5 @@
 # Sourced by the other scripts. `prepare EXTRAS` makes .venv, installs the package into it and activates it.
+# `prepare EXTRAS FOLDER PIN...` does so in another folder, with these versions.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
 # A .venv of the wrong version would stay, and fail at every later install. The range is that of pyproject.toml.
@@ -16,7 +17,7 @@ check_python() {
 }
 
 prepare() {
-    local venv="$root/.venv" stamp wanted
+    local venv="$root/${2:-.venv}" stamp wanted
     if [ ! -x "$venv/bin/python" ]; then
         check_python "${PYTHON:-python3}"
         "${PYTHON:-python3}" -m venv "$venv"
@@ -26,7 +27,7 @@ prepare() {
     if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
         echo "Installing batchloom into $venv. This takes a few minutes, once." >&2
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-            --constraint "$root/constraints.txt" --editable "$root${1:+[$1]}" >&2
+            --constraint "$root/constraints.txt" --editable "$root${1:+[$1]}" "${@:3}" >&2
         echo "$wanted" > "$stamp"
     fi
     export PATH="$venv/bin:$PATH"

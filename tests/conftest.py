@@ -6,6 +6,8 @@ import torch
 
 from batchloom.columns import compiled
 
+pytest_plugins = ["devices.plugin"]
+
 
 def pytest_configure():
     # Tests run side by side, and some start processes of their own.

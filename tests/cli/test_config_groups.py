@@ -94,11 +94,22 @@ def test_collates_that_give_lists_serve_your_own_model(data, collate):
     assert repr(batch) == repr(instantiate(config.collate)(list(batchloom.Rows(columns))))
 
 
-@pytest.mark.parametrize("trainer", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("data", "sampler", "collate"), PAIRINGS)
-def test_each_sensible_pairing_trains(train, tagging, trainer, data, sampler, collate):
-    choices = [f"trainer={trainer}", f"data={data}", f"data/sampler={sampler}"]
+def test_each_sensible_pairing_trains(train, tagging, data, sampler, collate):
+    choices = [f"data={data}", f"data/sampler={sampler}"]
     train(*tagging, *choices, *([f"data/collate={collate}"] if collate else []), "trainer.max_epochs=2")
+    assert_the_loss_fell()
+
+
+@pytest.mark.parametrize(("sampler", "collate"), [pairing for pairing in EACH_COLLATE if pairing[1]])
+def test_each_collate_trains_on_a_device(train, tagging, device, sampler, collate):
+    train(*tagging, "trainer=gpu", f"data/sampler={sampler}", f"data/collate={collate}", "trainer.max_epochs=2")
+    assert_the_loss_fell()
+
+
+def test_graphs_train_on_a_device(train, device):
+    sizes = ["data.source.num_graphs=300", "model.width=16", "trainer.max_epochs=4"]
+    train("experiment=graph", *sizes, "trainer=gpu", "data.on_device=true")
     assert_the_loss_fell()
 
 

@@ -104,9 +104,8 @@ def test_fast_dev_run(train, table):
     assert "test/loss" in train(*table, "trainer.fast_dev_run=true")
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("option", ["data.pin_memory=true", "data.on_device=true"])
-def test_the_loss_falls_on_a_gpu(train, text, option):
+def test_the_loss_falls_on_a_device(train, text, device, option):
     train(*text, "trainer=gpu", option)
     assert history()[-1]["train/loss"] < history()[0]["train/loss"]
 

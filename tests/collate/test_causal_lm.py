@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from columns.plain import assert_own_tensors, assert_same, ragged, sequences, tensors_in
+from devices.plugin import also_on
 from torch import tensor
 
 from batchloom import (
@@ -229,14 +230,14 @@ def test_each_tensor_is_the_callers_own(strategy, collate):
 
 
 @every_set_up
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("meta")
 def test_batches_are_made_on_the_device_of_the_data(strategy, collate, device):
     host, moved = (
         tensors_in(list(TensorLoader(columns(torch.int32), strategy, collate=collate, device=where)))
         for where in (None, device)
     )
-    assert [(part.device.type, part.shape) for part in moved] == [(device, part.shape) for part in host]
-    if device != "meta":
+    assert [(part.device.type, part.shape) for part in moved] == [(device.type, part.shape) for part in host]
+    if device.type != "meta":
         assert_same(moved, host)
 
 

@@ -6,6 +6,7 @@ from collections import namedtuple
 import pytest
 import torch
 from columns.plain import DTYPES, assert_own_tensors, assert_same, numbers, ragged, sequences, tensors_in
+from devices.plugin import also_on
 from torch import tensor
 from torch.utils.data import DataLoader
 
@@ -77,9 +78,9 @@ def test_the_torch_path_gives_the_batches_of_the_numpy_path(collate):
 
 
 @every_collate
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("meta")
 def test_batches_are_made_on_the_device_of_the_data(collate, device):
-    want = [(device, part.shape) for part in tensors_in(from_columns(columns(), collate))]
+    want = [(device.type, part.shape) for part in tensors_in(from_columns(columns(), collate))]
     for batches in (
         from_columns(columns(), collate, device=device),
         from_samples(Rows(columns(device=device)), collate),

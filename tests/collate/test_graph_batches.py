@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from columns.plain import assert_own_tensors, assert_same, numbers, ragged, tensors_in
+from devices.plugin import also_on
 from torch import tensor
 
 from batchloom import BucketSampler, DatasetLoader, Graphs, KeyBuckets, Ragged, Rows, StandardBatches, TensorLoader
@@ -147,14 +148,14 @@ def test_each_tensor_is_the_callers_own():
     assert_own_tensors(lambda: TensorLoader(data, StandardBatches(9), collate=Graphs()))
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("meta")
 def test_graphs_are_joined_on_the_device(device):
     host, moved = (
         tensors_in(list(TensorLoader(random_graphs(), StandardBatches(9), collate=Graphs(), device=where)))
         for where in (None, device)
     )
-    assert [(part.device.type, part.shape) for part in moved] == [(device, part.shape) for part in host]
-    if device != "meta":
+    assert [(part.device.type, part.shape) for part in moved] == [(device.type, part.shape) for part in host]
+    if device.type != "meta":
         assert_same(moved, host)
 
 

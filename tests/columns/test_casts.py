@@ -2,7 +2,8 @@ import pytest
 import torch
 from columns.plain import DTYPES
 
-from batchloom.columns.arrays import always_holds, cast, copies_without_waiting
+from batchloom._devices import copies_without_waiting
+from batchloom.columns.arrays import always_holds, cast
 
 ALL = [param.values[0] for param in DTYPES]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from columns.plain import DTYPES, HOLDERS, assert_own_tensors, assert_same, numbers, padded, ragged, sequences
+from devices.plugin import also_on
 
 from batchloom import Ragged, Rows, Stack, cat, iter_batches
 
@@ -129,11 +130,11 @@ def test_editing_a_batch_leaves_the_graph_of_another_usable():
     assert weight.grad.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("meta")
 def test_batches_stay_on_the_device_of_their_column(device):
     data = numbers(5, 2).to(device), ragged(numbers(5).to(device), [1] * 5), numbers(5)
     found = [[(part.device.type, part.shape) for part in batch] for batch in iter_batches(data, 3, True)]
-    assert found == [[(device, (rows, 2)), (device, (rows, 1)), ("cpu", (rows,))] for rows in (3, 2)]
+    assert found == [[(device.type, (rows, 2)), (device.type, (rows, 1)), ("cpu", (rows,))] for rows in (3, 2)]
 
 
 def test_a_pass_survives_the_data_moving_to_shared_memory():

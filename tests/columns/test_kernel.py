@@ -177,17 +177,16 @@ def test_the_kernel_copies_or_refuses_whatever_offsets_it_gets(gather_form):
     assert 200 < sum(outcomes) < 1000
 
 
-@pytest.mark.gpu
-def test_the_portable_form_on_a_gpu_equals_the_host():
+def test_the_portable_form_on_a_device_equals_the_host(device):
     for seed in range(18):
         rows, _, data, _ = random_case(seed)
         for collate in (bl.Pad(7, side="left", mask="mask"), bl.Pack(max(1, *map(len, rows)), blank_first=True)):
-            host, device = (
-                list(bl.TensorLoader(data, bl.StandardBatches(7), shuffle=True, collate=collate, device=device))
-                for device in (None, "cuda")
+            host, moved = (
+                list(bl.TensorLoader(data, bl.StandardBatches(7), shuffle=True, collate=collate, device=where))
+                for where in (None, device)
             )
-            assert all(field.is_cuda for field in device[0].values())
-            assert_same(device, host)
+            assert all(field.device.type == device.type for field in moved[0].values())
+            assert_same(moved, host)
 
 
 @pytest.mark.parametrize("gather_form", ["compiled"], indirect=True)

@@ -68,11 +68,10 @@ def test_a_view_is_saved_pickled_and_moved_as_the_rows_that_it_shows(pair, tmp_p
         assert moved["name"] == batch["name"]
 
 
-@pytest.mark.gpu
-def test_views_and_windows_are_gathered_on_a_gpu(pair):
+def test_views_and_windows_are_gathered_on_a_device(pair, device):
     for data in (pair[0], {"input_ids": bl.Windows(torch.arange(30), 4)}):
-        moved = epoch(data, device="cuda")
-        assert moved[0]["input_ids"].is_cuda
+        moved = epoch(data, device=device)
+        assert moved[0]["input_ids"].device.type == device.type
         assert_same(moved, epoch(data))
 
 

@@ -4,6 +4,7 @@ import warnings
 import lightning
 import pytest
 import torch
+from devices.plugin import also_on
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
@@ -43,11 +44,12 @@ def test_all_four_stages_see_each_row_once_and_warn_of_nothing(make, sampler, tm
         assert data.in_order(runner.predict(model, datamodule=data)).tolist() == list(range(9))
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("cpu")
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_the_loss_falls(accelerator, on_device, name):
-    pin = accelerator == "cuda" and not on_device
+def test_the_loss_falls(device, on_device, name):
+    accelerator = "cpu" if device.type == "cpu" else "gpu"
+    pin = accelerator == "gpu" and not on_device
     data = bl.TensorDataModule(columns(60), sampler=STRATEGIES[name], on_device=on_device, pin_memory=pin)
     rows, untrained = columns(60), Model()
     trained = fit(data, max_epochs=5, accelerator=accelerator, devices=1).cpu()
@@ -188,11 +190,11 @@ class Frozen:
     more: dict
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+@also_on("meta")
 def test_every_container_moves(device):
     data = bl.TensorDataModule(Frozen(torch.ones(4), {"pair": (torch.ones(4), [torch.ones(4)])}), batch_size=2)
-    moved = data.transfer_batch_to_device(next(iter(data.train_dataloader())), torch.device(device), 0)
-    assert {each.device.type for each in (moved.x, moved.more["pair"][0], moved.more["pair"][1][0])} == {device}
+    moved = data.transfer_batch_to_device(next(iter(data.train_dataloader())), device, 0)
+    assert {each.device.type for each in (moved.x, moved.more["pair"][0], moved.more["pair"][1][0])} == {device.type}
 
 
 def test_a_frozen_dataclass_trains():

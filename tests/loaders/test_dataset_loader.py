@@ -153,8 +153,7 @@ def test_bad_input_is_refused_at_construction(options, message):
         DatasetLoader(**{"dataset": [1, 2], "sampler": StandardBatches(2), **options})
 
 
-@pytest.mark.gpu
-def test_batches_from_workers_are_pinned():
+def test_batches_from_workers_are_pinned(device):
     batches = list(augmented(num_workers=1, pin_memory=True))
     assert all(field.is_pinned() for batch in batches for field in batch.values())
     assert_same(batches, list(augmented()))

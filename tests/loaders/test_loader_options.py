@@ -200,8 +200,7 @@ def test_pinning_without_an_accelerator_warns(load):
     assert rows_of(loader) == [list(range(61))]
 
 
-@pytest.mark.gpu
-def test_pinning_keeps_containers_and_values(load):
+def test_pinning_keeps_containers_and_values(load, device):
     data = (DATA["row"], {"ids": DATA["ids"]})
     batches = list(load(StandardBatches(9), data, pin_memory=True))
     assert all(rows.is_pinned() and rest["ids"].is_pinned() for rows, rest in batches)
@@ -210,6 +209,7 @@ def test_pinning_keeps_containers_and_values(load):
 
 @pytest.mark.gpu
 def test_gathering_on_cuda_never_waits_for_the_device():
+    """By CUDA's own account. The emulated device counts only the waits that we know of."""
     options = {"shuffle": True, "collate": Group(ids=Pad(-1, mask="mask"))}
     loader = TensorLoader(DATA, LengthBuckets(4), device="cuda", **options)
     torch.cuda.set_sync_debug_mode("error")

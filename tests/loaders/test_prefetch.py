@@ -107,29 +107,29 @@ def test_bad_options_are_refused():
         bl.TensorLoader(torch.ones(3, requires_grad=True), bl.StandardBatches(1), prefetch=1)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("pin_memory", [False, True], ids=["gathered there", "copied"])
 @pytest.mark.parametrize("collate", [bl.Pad(), bl.Flat(), bl.Pack(600), bl.Jagged()], ids=repr)
-def test_batches_from_the_side_stream_are_whole_while_the_device_is_busy(pin_memory, collate):
+def test_batches_from_the_side_stream_are_whole_while_the_device_is_busy(device, pin_memory, collate):
     sizes = torch.randint(100, 600, (400,), generator=torch.Generator().manual_seed(0))
-    column = bl.Ragged.from_sequences([torch.full((size, 64), float(row)) for row, size in enumerate(sizes)])
+    width = 64 if device.type == "cuda" else 1  # only a real copy takes time, in which it could be overtaken
+    column = bl.Ragged.from_sequences([torch.full((size, width), float(row)) for row, size in enumerate(sizes)])
 
     def sums(**options):
         found = []
         for batch in bl.TensorLoader({"x": column}, bl.StandardBatches(8), shuffle=True, collate=collate, **options):
-            x = to_device(batch, torch.device("cuda"))["x"]
-            torch.cuda._sleep(2_000_000)  # the host runs ahead, and frees each batch before the device has read it
+            x = to_device(batch, device)["x"]
+            if device.type == "cuda":  # the host runs ahead, and frees each batch before the device has read it
+                torch.cuda._sleep(2_000_000)
             values = x.values if isinstance(x, bl.FlatBatch) else x.values() if x.is_nested else x
             found.append(values.double().sum())
         return torch.stack(found).tolist()
 
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert sums(device="cuda", pin_memory=pin_memory, prefetch=3) == sums()
+    with torch.Stream():
+        assert sums(device=device, pin_memory=pin_memory, prefetch=3) == sums()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("hook", [False, True])
-def test_a_datamodule_copies_ahead_unless_a_hook_wants_the_host_batch(hook):
+def test_a_datamodule_copies_ahead_unless_a_hook_wants_the_host_batch(device, hook):
     class Hooked(bl.TensorDataModule):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             assert batch["x"].is_pinned()
@@ -137,10 +137,10 @@ def test_a_datamodule_copies_ahead_unless_a_hook_wants_the_host_batch(hook):
 
     class Looking(Model):
         def on_train_start(self):
-            assert next(iter(self.trainer.train_dataloader))["x"].is_cuda != hook
+            assert next(iter(self.trainer.train_dataloader))["x"].is_cpu == hook
 
     model, plain = Looking(), Model()
     data = (Hooked if hook else bl.TensorDataModule)(columns(), columns(5), batch_size=4, prefetch=2)
-    trainer(accelerator="cuda", devices=1, max_epochs=2).fit(model, datamodule=data)
-    fit(bl.TensorDataModule(columns(), columns(5), batch_size=4), plain, accelerator="cuda", devices=1, max_epochs=2)
+    trainer(accelerator="gpu", devices=1, max_epochs=2).fit(model, datamodule=data)
+    fit(bl.TensorDataModule(columns(), columns(5), batch_size=4), plain, accelerator="gpu", devices=1, max_epochs=2)
     assert (model.events, model.weights()) == (plain.events, plain.weights())

@@ -122,16 +122,16 @@ def test_a_tensor_dataset_is_gathered_as_its_rows_would_be_stacked(workers):
     assert_same(gathered, list(bl.DatasetLoader([*dataset], bl.StandardBatches(2), shuffle=True)))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", [{"device": "cuda"}, {}], ids=["columns there", "moved by the transform"])
-def test_the_generator_of_the_device_is_seeded_and_restored(options):
+@pytest.mark.parametrize("there", [True, False], ids=["columns there", "moved by the transform"])
+def test_the_generator_of_the_device_is_seeded_and_restored(device, there):
     def make():
-        return loader(transform=lambda batch: torch.rand_like(batch["x"].cuda()), **options)
+        return loader(transform=lambda batch: torch.rand_like(batch["x"].to(device)), device=device if there else None)
 
-    before, first = torch.cuda.get_rng_state(), make()
+    module = torch.get_device_module(device)
+    before, first = module.get_rng_state(), make()
     head, state = list(islice(first, 2)), first.state_dict()
-    assert torch.equal(torch.cuda.get_rng_state(), before)
-    torch.rand(5, device="cuda")
+    assert torch.equal(module.get_rng_state(), before)
+    torch.rand(5, device=device)
     resumed = make()
     resumed.load_state_dict(state)
     assert_same([*head, *resumed], list(make()))

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchloom._devices import copies_without_waiting, has_streams
+
 Array = Tensor | np.ndarray
 
 _BLOCK_BYTES = 1 << 22
@@ -109,17 +111,9 @@ def scalar_on(scalar: Tensor, device: torch.device) -> Tensor:
     return scalar if device.type == "cpu" else torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
 
 
-def copies_without_waiting(device: torch.device) -> bool:
-    """Whether a copy to `device` may be left running.
-
-    Never toward the host, which would read unfinished memory, nor toward MPS, which may read a source that is freed.
-    """
-    return device.type not in ("cpu", "mps")
-
-
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Return `tensor` on `device`, without waiting for the device where that is safe."""
-    if device.type == "cuda" and tensor.is_cpu:
+    if tensor.is_cpu and has_streams(device):
         tensor = tensor.pin_memory()  # a copy from pageable memory may wait for the device all the same
     return tensor.to(device, non_blocking=copies_without_waiting(device))
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from batchloom._checks import OptionError, flag, integer
+from batchloom._devices import has_streams
 from batchloom.collate.group import CollateLike
 from batchloom.datamodules import trainer_state
 from batchloom.datamodules.base import KeysBySplit, PlannedDataModule, TransformBySplit
@@ -44,7 +45,7 @@ class TensorDataModule(PlannedDataModule):
         eval_collate: Serves those splits in the place of `collate`.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
-        prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
+        prefetch: How many batches a thread makes ahead. For a GPU with streams it also pins and copies them.
 
     >>> import torch
     >>> [batch.tolist() for batch in TensorDataModule(val=torch.arange(3), batch_size=2).val_dataloader()]
@@ -111,7 +112,7 @@ class TensorDataModule(PlannedDataModule):
         device = self.trainer.strategy.root_device
         if self.on_device:
             return options | {"device": str(device)}
-        if self.prefetch and device.type == "cuda":
+        if self.prefetch and has_streams(device):
             return options | {"pin_memory": True, "device": None if self._needs_host_batches() else str(device)}
         return options
 
@@ -233,7 +234,7 @@ class SourceDataModule(TensorDataModule):
         eval_collate: Serves those splits in the place of `collate`.
         pin_memory: Whether to pin each batch, so that its copy to a GPU does not block.
         on_device: Whether to keep the columns on the Trainer's device, and gather there.
-        prefetch: How many batches a thread makes ahead. For a CUDA device it also pins and copies them.
+        prefetch: How many batches a thread makes ahead. For a GPU with streams it also pins and copies them.
     """
 
     def __init__(

@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -13,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchloom._devices import copies_without_waiting, device_in_use, has_streams
 from batchloom.columns import tree
-from batchloom.columns.arrays import copies_without_waiting
 
 _PLAIN = {str, bytes, int, float, bool}
 
@@ -36,11 +35,11 @@ def pin(batch: Any) -> Any:
     )
 
 
-def used_on(batch: Any, stream: torch.cuda.Stream) -> None:
+def used_on(batch: Any, stream: torch.Stream) -> None:
     """Keep a batch's memory, which another stream filled, from being reused before `stream` is done with it."""
 
     def record(tensor: Any) -> Any:
-        if tensor.is_cuda:
+        if tensor.device.type == stream.device.type:
             for part in (tensor.values(), tensor.offsets()) if tensor.is_nested else (tensor,):
                 part.record_stream(stream)
         return tensor
@@ -50,7 +49,7 @@ def used_on(batch: Any, stream: torch.cuda.Stream) -> None:
 
 def can_pin() -> bool:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or accelerator.type == "mps":
+    if accelerator is None or not has_streams(accelerator):
         warnings.warn("pin_memory is on, but no accelerator here can use pinned memory. Turn it off.", stacklevel=4)
         return False
     return True
@@ -96,13 +95,15 @@ class Ahead:
         self._orders: SimpleQueue[Any] = SimpleQueue()
         self._made: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
         self._stream = None
-        if device is not None and device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
-            self._stream.wait_stream(torch.cuda.current_stream(device))  # which may still be writing the columns
+        if device is not None and has_streams(device):
+            own = torch.accelerator.current_stream(device)
+            self._stream = torch.Stream(own.device)
+            self._stream.wait_stream(own)  # which may still be writing the columns
 
     def __iter__(self) -> Iterator[Any]:
-        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._thread = threading.Thread(target=self._work, args=(gpu,), name="batchloom-prefetch", daemon=True)
+        self._thread = threading.Thread(
+            target=self._work, args=(device_in_use(),), name="batchloom-prefetch", daemon=True
+        )
         batch, alone = None, False
         try:
             self._thread.start()
@@ -120,17 +121,17 @@ class Ahead:
                 if batch is _FAILED:
                     raise copied
                 if self._stream is not None:
-                    own = torch.cuda.current_stream(self._stream.device)
+                    own = torch.accelerator.current_stream(self._stream.device)
                     own.wait_event(copied)
                     used_on(batch, own)
                 yield batch
         finally:
             self.stop()
 
-    def _work(self, gpu: int | None) -> None:
+    def _work(self, gpu: torch.device | None) -> None:
         try:
             if gpu is not None:  # a new thread would pin through GPU 0, and each rank would then hold memory there
-                torch.cuda.set_device(gpu)
+                torch.accelerator.set_device_index(gpu)
             used: deque[Any] = deque(maxlen=1)  # by the next order, the loop has let go of this one
             while not self._stopped:
                 used.append(self._orders.get())
@@ -141,9 +142,10 @@ class Ahead:
             self._made.put((_FAILED, error))
 
     def _make(self) -> tuple[Any, Any]:
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            batch = next(self._batches, _END)
-        return batch, None if self._stream is None else self._stream.record_event()
+        if self._stream is None:
+            return next(self._batches, _END), None
+        with self._stream:
+            return next(self._batches, _END), self._stream.record_event()
 
     def stop(self) -> None:
         """End the thread. If the pass goes on after all, it makes its further batches itself."""

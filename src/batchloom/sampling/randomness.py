@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from batchloom._checks import integer
+from batchloom._devices import device_in_use
 
 T = TypeVar("T")
 
@@ -97,11 +98,11 @@ def _restore(torch_state: torch.Tensor, python_state: Any, bits: Any, spare: dic
 
 
 def seeded_on(device: torch.device | None, seed: int, function: Callable[..., T], *args: Any) -> T:
-    """Call a function with a device's generator seeded, and restore it. By default that of CUDA, if it is in use."""
+    """Call a function with a device's generator seeded, and restore it. By default the accelerator's, if in use."""
     if device is None or device.type in ("cpu", "meta"):
-        if not torch.cuda.is_initialized():
-            return function(*args)
-        device = torch.device("cuda", torch.cuda.current_device())
+        device = device_in_use()
+    if device is None:
+        return function(*args)
     module = torch.get_device_module(device)
     state = module.get_rng_state(device)
     module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
