@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchloom._devices import has_streams
 from batchloom._spans import offsets_of
 from batchloom.collate.base import Part, mapped
 from batchloom.collate.fields import Field
@@ -26,6 +27,8 @@ from batchloom.columns.gather import (
 )
 from batchloom.columns.layout import FLAT
 from batchloom.columns.rows import columns_of
+
+_RENUMBER = "Number the nodes from 0 within each graph, and check that `nodes` names a field of the nodes."
 
 
 class Graphs(EndToEnd):
@@ -146,7 +149,7 @@ class Graphs(EndToEnd):
         node_counts = np.array(arrays[nodes].lengths)
         counts = [np.array(arrays[name].lengths if name in arrays else [1] * len(samples)) for name in self._shifted]
         for name, count in zip(self._shifted, counts, strict=True):
-            self._check_numbers(name, batch[name], node_counts, count, 0)
+            self._check_numbers(name, batch[name], node_counts, count)
         graph_of_node = torch.from_numpy(np.arange(len(samples)).repeat(node_counts))
         return Part(self._finish(batch, graph_of_node, offsets_of(node_counts), *counts))
 
@@ -170,8 +173,13 @@ class Graphs(EndToEnd):
         read = super().from_columns(data, path).value
         return Part(mapped(self._finish, read, read_graphs, partial(gather_offsets, columns[nodes]), *read_counts))
 
-    def _check_numbers(self, name: str, numbers: Any, node_counts: np.ndarray, counts: np.ndarray, first: int) -> None:
-        """Check the node numbers of the graphs from `first` on, of which each has its `counts` entries."""
+    def _check_numbers(
+        self, name: str, numbers: Any, node_counts: np.ndarray, counts: np.ndarray, first: int | None = None
+    ) -> None:
+        """Check the node numbers of a batch, or of a column's graphs from `first` on. Each has its `counts` entries.
+
+        A batch on a device is checked there, as torch checks an index, so that the host need not wait.
+        """
         if not isinstance(numbers, Tensor):
             raise TypeError(f"{name!r} holds no numbers, so it cannot be shifted. Take it out of shift.")
         is_edges = name == self.edge_index
@@ -184,17 +192,19 @@ class Graphs(EndToEnd):
             )
         if numbers.is_meta or not numbers.numel():
             return
-        entries = numbers.cpu().numpy().reshape(len(numbers), -1)
         limits = node_counts.repeat(counts)[:, None]
+        if first is None and not numbers.is_cpu and has_streams(numbers.device):
+            there = numbers.long().reshape(len(numbers), -1)
+            inside = ((there >= 0) & (there < upload(limits, numbers.device))).all()
+            torch._assert_async(inside, f"{name!r:.40} names a node that its graph lacks. {_RENUMBER}")
+            return
+        entries = numbers.cpu().numpy().reshape(len(numbers), -1)
         outside = np.flatnonzero(((entries < 0) | (entries >= limits)).any(1))
         if outside.size:
             graph = counts.cumsum().searchsorted(outside[0], "right")
             entry = entries[outside[0]].tolist()
             found = f"the edge {entry}" if is_edges else f"{entry} in {name!r}"
-            raise ValueError(
-                f"Graph {first + graph} has {node_counts[graph]} nodes, but {found}. "
-                "Number the nodes from 0 within each graph, and check that `nodes` names a field of the nodes."
-            )
+            raise ValueError(f"Graph {(first or 0) + graph} has {node_counts[graph]} nodes, but {found}. {_RENUMBER}")
 
     def _finish(self, batch: Any, graph_of_node: Tensor, ptr: np.ndarray, *counts: np.ndarray) -> Any:
         device = batch[self.edge_index].device

@@ -135,6 +135,7 @@ def _usable_array(array: np.ndarray, where: str) -> Any:
 
 def columns_to(data: Any, device: torch.device) -> Any:
     """Return the same tree of columns with their values on `device`. Strings, and what is there already, stay."""
+    device = torch.empty(0, device=device).device  # as tensors spell it: "cuda" is not equal to "cuda:0"
     return tree.fold(data, lambda leaf, path: _column_to(leaf, device))
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from batchloom.collate.base import Collate
 from batchloom.collate.group import CollateLike, OwnCollate
 from batchloom.columns import tree
+from batchloom.columns.arrays import send
 from batchloom.columns.rows import Rows, ragged_columns
 from batchloom.loaders.base import Loader, SamplerLike, Transform, transformed
 from batchloom.loaders.fingerprint import hash_values
@@ -209,4 +210,8 @@ def _gathered(dataset: Any, rows: list[int]) -> tuple[Tensor, ...]:
         indices, dataset = dataset.indices, dataset.dataset
         rows = [int(indices[row]) for row in rows]
     index = torch.from_numpy(np.array(rows))
-    return tuple(tensor[index].contiguous() for tensor in dataset.tensors)
+    # An index on the host would make it wait for each tensor on a device.
+    sent = {
+        device: send(index, device) for device in {tensor.device for tensor in dataset.tensors if not tensor.is_cpu}
+    }
+    return tuple(tensor[index if tensor.is_cpu else sent[tensor.device]].contiguous() for tensor in dataset.tensors)

@@ -9,6 +9,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +17,17 @@ from batchloom._devices import copies_without_waiting, device_in_use, has_stream
 from batchloom.columns import tree
 
 _PLAIN = {str, bytes, int, float, bool}
+_Offsets = dict[str, Tensor]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     non_blocking = copies_without_waiting(device)
+    offsets: _Offsets = {}
 
     def move(item: Any) -> Any:
         kind: type = type(item)
+        if non_blocking and kind is not Tensor and _is_jagged_on_host(item):
+            return _in_parts(item, move, offsets)
         moved = item.to(device, non_blocking=True) if non_blocking and _can_overlap(kind) else item.to(device)
         return item if moved is None else moved
 
@@ -30,8 +35,34 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pin(batch: Any) -> Any:
-    return _convert(
-        batch, "pin_memory", lambda item: item if isinstance(item, Tensor) and not item.is_cpu else item.pin_memory()
+    offsets: _Offsets = {}
+
+    def pinned(item: Any) -> Any:
+        if _is_jagged_on_host(item):
+            return _in_parts(item, pinned, offsets)
+        return item if isinstance(item, Tensor) and not item.is_cpu else item.pin_memory()
+
+    return _convert(batch, "pin_memory", pinned)
+
+
+def _is_jagged_on_host(item: Any) -> bool:
+    """Whether it is a nested tensor as `Jagged` makes them: rows end to end, which vary along their first axis."""
+    if not (isinstance(item, Tensor) and item.layout is torch.jagged and item.is_cpu):
+        return False
+    jagged: Any = item
+    return jagged.lengths() is None and isinstance(jagged.shape[1], torch.SymInt) and jagged.shape[0] > 0
+
+
+def _in_parts(jagged: Any, convert: Callable[[Tensor], Tensor], offsets: _Offsets) -> Tensor:
+    """Convert a nested tensor's values and offsets. Torch never pins the offsets, and waits when it copies them.
+
+    Tensors of one ragged size get the same new `offsets`, or they could no longer be combined.
+    """
+    if (size := str(jagged.shape[1])) not in offsets:
+        offsets[size] = convert(jagged.offsets())
+    lengths = np.diff(jagged.offsets().numpy())
+    return torch.nested.nested_tensor_from_jagged(
+        convert(jagged.values()), offsets[size], min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
     )
 
 
