@@ -62,7 +62,7 @@ class Counted:
 def test_a_tuple_budgets_the_sum_of_the_fields_as_they_come_out(load, key, collate, limits):
     loader = load(columns(source=SOURCE, target=TARGET), bl.TokenBudget(1000, key=key), collate=collate)
     sizes, report = [batch["source"].numel() + batch["target"].numel() for batch in loader], loader.sampler.report()
-    real = SOURCE.clip(max=limits[0]).sum() + TARGET.clip(max=limits[1]).sum()
+    real = SOURCE.clip(0, limits[0]).sum() + TARGET.clip(0, limits[1]).sum()
     assert 900 < max(sizes) == report.largest_cost <= 1000
     assert report.padding == pytest.approx(1 - real / sum(sizes))
 

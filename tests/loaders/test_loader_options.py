@@ -114,7 +114,7 @@ def test_a_token_budget_counts_what_the_collate_rounds_and_cuts(load, collate, k
     sizes = [batch["ids"].numel() for batch in loader]
     assert max(sizes) == 32
     assert loader.sampler.report().padding == pytest.approx(
-        1 - LENGTHS.clip(max=getattr(collate, "max_length", None)).sum() / sum(sizes)
+        1 - LENGTHS.clip(0, getattr(collate, "max_length", None)).sum() / sum(sizes)
     )
 
 
