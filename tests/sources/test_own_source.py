@@ -48,7 +48,7 @@ def test_a_missing_split_and_another_file_are_told_apart():
         source.for_file("new.csv", "test")
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "bool"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32"])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_narrow_targets_are_classes_and_are_widened(monkeypatch, dtype, mapped):
     monkeypatch.setattr(targets, "_MOST_IN_MEMORY", 0 if mapped else 100)
@@ -71,7 +71,14 @@ def test_narrow_targets_are_classes_and_are_widened(monkeypatch, dtype, mapped):
 
 
 @pytest.mark.parametrize(
-    "target", [torch.zeros(3, 4, 4, dtype=torch.uint8), torch.zeros(3), ["a", "b", "c"], {"a": torch.zeros(3)}]
+    "target",
+    [
+        torch.zeros(3, 4, 4, dtype=torch.uint8),
+        torch.zeros(3),
+        torch.zeros(3, dtype=torch.bool),
+        ["a", "b", "c"],
+        {"a": torch.zeros(3)},
+    ],
 )
 def test_other_targets_stay_as_they_are(target):
     columns = {"target": target}
