@@ -1,10 +1,10 @@
-"""One part of an epoch over shards, under DDP. Run by test_shard_ranks.py."""
+"""A part of an epoch on 2 spawned ranks, and one more on 3 that are killed. Run by test_shard_ranks.py."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
-from pathlib import Path
 
 import fsspec
 import torch.distributed as dist
@@ -38,17 +38,30 @@ def scans_once(folder):
     assert sum(map(len, reads)) == len({read for each in reads for read in each}) == 60
 
 
-if __name__ == "__main__":
-    folder, ranks, steps, killed_at = sys.argv[1], *map(int, sys.argv[2:])
-    model, last = Noting(), Path("last.ckpt")
-    model.killed_at, options = killed_at, {"strategy": "ddp", "devices": ranks}
-    if not last.exists():
-        dist.init_process_group("gloo")
-        scans_once(folder)
+def train(folder, steps, killed_at, path, **options):
+    model = Noting()
+    model.killed_at = killed_at
     saving = ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)
-    fit(
-        data := new_data(folder), model, last if last.exists() else None, max_steps=steps, callbacks=[saving], **options
-    )
+    fit(new_data(folder), model, path, max_steps=steps, callbacks=[saving], **options)
+
+
+def one_of_three(folder, rank):
+    os.environ |= {"WORLD_SIZE": "3", "RANK": str(rank), "LOCAL_RANK": str(rank)}
+    dist.init_process_group("gloo")
+    scans_once(folder)
+    data, options = new_data(folder), {"strategy": "ddp", "devices": 3}
     assert data.in_order(trainer(**options).predict(Model(), datamodule=data)).tolist() == list(range(600))
-    dist.destroy_process_group()
-    os._exit(0)  # or a thread of gloo may abort the process while Python finalizes
+    train(folder, 99, 9, "last.ckpt", **options)
+
+
+if __name__ == "__main__":
+    folder, port = sys.argv[1:]
+    train(folder, 5, -1, None, strategy="ddp_spawn", devices=2)
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    # Forked, they need not import Lightning again.
+    ranks = [multiprocessing.get_context("fork").Process(target=one_of_three, args=(folder, rank)) for rank in range(3)]
+    for each in ranks:
+        each.start()
+    for each in ranks:
+        each.join()
+    assert -signal.SIGKILL in [each.exitcode for each in ranks]

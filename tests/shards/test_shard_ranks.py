@@ -3,14 +3,11 @@
 import json
 import multiprocessing
 import os
-import signal
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import pytest
-from datamodules.test_ddp import free_port
+from datamodules.test_ddp import free_port, run
 from shards.on_shard_ranks import new_data
 from shards.shard_files import rows_of
 from training import fit, flat
@@ -20,26 +17,8 @@ import batchloom as bl
 SCRIPT = Path(__file__).with_name("on_shard_ranks.py")
 
 
-def job(tmp_path, folder, ranks, steps, killed_at):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    shared["PYTHONPATH"] = os.pathsep.join([str(SCRIPT.parents[1]), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, SCRIPT, folder, *map(str, (ranks, steps, killed_at))]
-    processes = [
-        subprocess.Popen(
-            command, cwd=tmp_path, env=os.environ | shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
-        )
-        for rank in range(ranks)
-    ]
-    try:
-        return [process.wait(timeout=240) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-
-
 def test_each_row_comes_once_from_two_to_three_to_one_process(tmp_path, folder):
-    assert job(tmp_path, folder, 2, steps=5, killed_at=-1) == [0, 0]
-    assert -signal.SIGKILL in job(tmp_path, folder, 3, steps=99, killed_at=9)
+    run(tmp_path, [SCRIPT, folder, free_port()])
     shares = [list(map(json.loads, file.read_text().splitlines())) for file in sorted(tmp_path.glob("rows-*"))]
     assert list(map(len, shares)) == [5, 5, 4, 4, 4]
     with pytest.warns(UserWarning, match="world_size was 3, is 1"):
