@@ -213,7 +213,7 @@ def _banking77() -> list[pa.Table]:
 
 def shuffle(settings: Settings) -> None:
     train, test = _banking77()
-    words, seeds = max(map(max, train["ids"].to_pylist())) + 1, range(min(settings.rounds, 5))
+    words, seeds = max(map(max, train["ids"].to_pylist())) + 1, range(min(settings.rounds, 10))
     train, test = (
         table.take(np.arange(0, len(table), len(table) // settings.rows(10_000) or 1)) for table in (train, test)
     )
@@ -244,4 +244,4 @@ def shuffle(settings: Settings) -> None:
         for what, data in feeds.items():
             scores = [accuracy(data, seed) for seed in seeds]
             spread = statistics.stdev(scores) if len(scores) > 1 else float("nan")
-            print(f"  {what:<46}{statistics.mean(scores):>10.3f}{spread:>10.3f}", flush=True)
+            print(f"  {what:<46}{statistics.mean(scores):>10.4f}{spread:>10.4f}", flush=True)
