@@ -143,7 +143,7 @@ def test_a_trace_serves_other_batches(trace):
 
 
 RANKS = """
-import datetime, sys, torch
+import datetime, os, sys, torch
 from models.families import padded, tiny, with_labels
 from batchloom import fold_padding
 
@@ -162,6 +162,7 @@ def train(rank, model, expected):
         assert not output.logits[batch["attention_mask"] == 0].any()
         torch.testing.assert_close([each.grad for each in model.parameters()], expected)
     torch.distributed.destroy_process_group()
+    os._exit(0)  # DDP's destructor holds the GIL while it joins gloo's threads, which may be waiting for it
 
 
 if __name__ == "__main__":
