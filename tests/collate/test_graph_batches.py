@@ -178,3 +178,10 @@ def test_bad_graphs_are_refused(changes, message):
         TensorLoader(data, StandardBatches(2), collate=Graphs())
     with pytest.raises(ValueError, match=message):
         Graphs()(list(Rows(data)))
+
+
+def test_samples_in_pygs_layout_are_told_to_transpose():
+    graphs = [{"x": [1, 2], "edge_index": torch.zeros(2, count, dtype=torch.long)} for count in (2, 3)]
+    with pytest.raises(ValueError, match=r"edge_index\.T"):
+        Graphs()(graphs)
+    assert Graphs()([{**each, "edge_index": each["edge_index"].T} for each in graphs])["edge_index"].shape == (2, 5)

@@ -138,3 +138,17 @@ def test_a_users_collate_is_told_of_the_loader_that_gives_lists_and_that_fix_wor
     with pytest.warns(UserWarning, match="comes as a tensor.*DatasetLoader"):
         bl.TensorLoader(dataset, bl.StandardBatches(2), collate=joined)
     assert list(bl.DatasetLoader(dataset, bl.StandardBatches(2), collate=joined)) == [[[1, 2, 10, 20]]]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_look_at_one_batch_costs_no_epoch_in_silence(resumed):
+    loader, other = new_loader(), new_loader()
+    if resumed:
+        list(islice(other, 3))
+        loader.load_state_dict(other.state_dict())
+    next(iter(other))
+    with warnings.catch_warnings(action="error"):
+        assert loader.epoch == 0
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="epoch 0 was left after one batch, so loader.epoch is 1"):
+        assert loader.epoch == 1

@@ -135,3 +135,13 @@ def test_sentences_of_one_token_are_pointed_out(uncut, plain, caplog):
 def test_a_faulty_file_of_tokens_is_refused_with_its_cause(write, text, options, cause):
     with pytest.raises(ValueError, match=cause):
         TableSource(write(text, "my.txt"), **options, **UNCUT).splits()
+
+
+def test_a_conll_file_is_not_read_as_a_plain_table_in_silence(write, caplog):
+    path = write(lines("{}\t{}\n") * 5, "my.conll")
+    plain = {"rest": True, "target": -1, "header": False, "format": "tsv", "quoted": False}
+    assert TableSource(path, **NUMBERED).schema().task == "tagging"
+    assert TableSource(path, **plain, task="classification").schema().task == "classification"
+    assert "tokens=0" not in caplog.text
+    assert TableSource(path, **plain).schema().task == "classification"
+    assert "header=false tokens=0 target=-1" in caplog.text

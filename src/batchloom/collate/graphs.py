@@ -143,6 +143,12 @@ class Graphs(EndToEnd):
         sequences = [key for key in arrays if not known or key in (*known, *self._named)]
         nodes = self._node_field(samples[0], sequences)
         self._refuse_edge_field(nodes, {key: field.lengths for key, field in arrays.items() if field.varies})
+        if set(arrays[self.edge_index].lengths) == {2} and any(
+            np.shape(each[0]) not in ((), (2,)) for each in values[self.edge_index]
+        ):
+            raise ValueError(
+                f"{self.edge_index!r} has the shape [2, edges]. Give [edges, 2], which is {self.edge_index}.T."
+            )
         batch = EndToEnd.from_samples(self.replace(nodes=nodes), samples, path).value
         if batch[self.edge_index].shape == (0,):  # empty lists only
             batch = tree.rebuild(batch, {**batch, self.edge_index: batch[self.edge_index].long().view(0, 2)})

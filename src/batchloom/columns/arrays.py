@@ -28,7 +28,7 @@ def check_array(value: Any, where: str) -> None:
         raise TypeError(
             f"{where} is a {type(value).__name__} ({value!r:.40}), not a tensor or numpy array. "
             "Convert it with torch.as_tensor, with Ragged.from_sequences if its rows vary in length, or convert all "
-            "the data with as_columns."
+            "the data with as_columns. Open a path with Shards, load_columns or a source."
         )
     if isinstance(value, Tensor):
         check_dense(value, where)

@@ -174,6 +174,7 @@ class Loader(ABC):
     @property
     def epoch(self) -> int:
         """The epoch that the next pass begins or goes on with. During a pass, it is that pass's."""
+        self.sampler.cursor.warn_if_only_looked()
         return self.sampler.cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:

@@ -148,6 +148,17 @@ class Cursor:
             if this in self._open:
                 self._open.remove(this)
 
+    def warn_if_only_looked(self) -> None:
+        """Warn if the last pass took one batch, and the next will leave out the rest of its epoch."""
+        if (last := self._last) is None or last.ended or last in self._open or self._pinned or self.driven:
+            return
+        if last.done == last.start.done + 1:
+            warnings.warn(
+                f"A pass over epoch {last.start.epoch} was left after one batch, so loader.epoch is {self._next} and "
+                "a loop from there skips the rest. To look at a batch, take it from another loader.",
+                stacklevel=3,
+            )
+
     def warn_if_unclear(self) -> None:
         if self._open and self._last is not None and self._last not in self._open and not self.driven:
             warnings.warn(

@@ -36,7 +36,10 @@ def as_path(option: str, value: Any) -> Path:
 
 def existing_file(path: Path) -> Path:
     if path.is_dir():
-        raise ValueError(f"{path} is a folder. Name one file in it or, for saved columns, use the store source.")
+        raise ValueError(
+            f"{path} is a folder. Name one file in it, or use the shards source for Parquet files, or the store source "
+            "for saved columns."
+        )
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path.absolute()}. Check the path.")
     return path

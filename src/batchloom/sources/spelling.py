@@ -87,7 +87,11 @@ def find_columns(path: object, wanted: Sequence[str], header: Sequence[str]) -> 
         matches = [place for place in matches if exact[place] == name] or matches
         if not matches:
             close = difflib.get_close_matches(loosely(name), loose, n=1)
-            fix = f"Did you mean {exact[loose.index(close[0])]!r}?" if close else "Name one of these."
+            fix = (
+                f"Did you mean {exact[loose.index(close[0])]!r}?"
+                if close
+                else "Name one of these, or add it to the file."
+            )
             raise ValueError(f"{path} has no column {name!r}. Its columns are {listed(exact)}. {fix}")
         if len(matches) > 1:
             places = " and ".join(str(place + 1) for place in matches)

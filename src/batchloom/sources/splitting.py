@@ -98,6 +98,8 @@ class Splitter:
         return RawColumn(column.name, numbers[column.values], distinct.tolist())
 
     def split(self, rows: RawRows) -> dict[str, RawRows]:
+        if self.folds:
+            log.info("Validating on fold %d alone, of the folds 0 to %d.", self.fold, self.folds - 1)
         if self.method in ("group", "stratified") and len(self.by) == 1 and names_splits(rows.split_by[0]):
             self._point_to_column(rows.split_by[0])
         if self.method == "random":

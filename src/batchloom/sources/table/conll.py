@@ -71,6 +71,17 @@ class _Tokens(Recut):
         return len(cells) != self.width or not cut_by_delimiter or _COMMENT.match(line) is not None
 
 
+def warn_if_named_as_tagged(path: Path) -> None:
+    """For a file that is about to be read as a plain table, with no task given."""
+    if ending_of(path) in _ENDINGS:
+        log.warning(
+            "%s is named like tagged text, but no column is given as tokens, so each line counts as a row by itself. "
+            "To tag its sentences, name the words and the tags, as in header=false tokens=0 target=-1. Otherwise set "
+            "task to classification or regression.",
+            path.name,
+        )
+
+
 def find_sentences(
     path: Path, written: Written, wanted: Wanted, tagging: Tagging
 ) -> tuple[Dialect, list[int], np.ndarray] | None:

@@ -17,7 +17,7 @@ from batchloom.sources.raw import RawColumn, RawRows
 from batchloom.sources.spelling import listed
 from batchloom.sources.splitting import Splitter
 from batchloom.sources.table.cells import Cells
-from batchloom.sources.table.conll import Tagging
+from batchloom.sources.table.conll import Tagging, warn_if_named_as_tagged
 from batchloom.sources.table.delimited import Wanted
 from batchloom.sources.table.formats import Loaded, load
 from batchloom.sources.table.roles import INPUT_ROLES, PORTAL_ROLES, checked_roles, choose_rest, report_rest
@@ -174,7 +174,10 @@ class TableSource(FittedSource):
         if self.roles.get("rest") and rest is None:
             ignored = [name for name in self.roles["ignore"] if name not in named]
             wanted = replace(wanted, names=named + ignored, rest=True, ignored=ignored)
-        with load(path, wanted, self._written, self._tagging(split, settled)) as table:
+        tagging = self._tagging(split, settled)
+        if isinstance(path, Path) and not (tagging or settled or self.task or self.roles["group_by"]):
+            warn_if_named_as_tagged(path)
+        with load(path, wanted, self._written, tagging) as table:
             cells = Cells(table, self._missing, self._decimal_comma, bool(settled and settled["decimal_commas"]))
             if settled is None:
                 self._check_written(table)
