@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import fsspec
+import fsspec.asyn
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -61,6 +62,10 @@ class Found(NamedTuple):
                 f"{stop - start:,} bytes were asked for, but {len(found):,} came. A server must serve ranges."
             )
         return found
+
+
+if hasattr(os, "register_at_fork"):  # up to 2025.3.0, fsspec would wait in a child for its parent's thread
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 @cache
