@@ -386,3 +386,13 @@ def test_a_window_is_as_large_in_memory_as_it_says_however_well_it_is_packed(tmp
     write(tmp_path, pa.table({"a": column}), group=25)
     windows = len(load(tmp_path, bl.StandardBatches(4000), window_mb=column.nbytes / 10 / 1e6))
     assert 10 <= windows <= 16
+
+
+def test_shards_in_the_place_of_a_column_are_pointed_to_splits(folder):
+    shards = bl.Shards(folder)
+    with pytest.raises(TypeError, match="several as Splits"):
+        bl.TensorDataModule(val={"web": shards}, batch_size=8).val_dataloader()
+    with pytest.raises(TypeError, match="files of their own"):
+        bl.take_rows(shards, [0])
+    [loader] = bl.TensorDataModule(val=bl.Splits(web=shards), batch_size=8).val_dataloader().values()
+    assert sorted(flat(rows_of(loader))) == EVERY

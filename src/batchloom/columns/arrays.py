@@ -23,6 +23,11 @@ def check_array(value: Any, where: str) -> None:
     """Refuse anything but a dense tensor or a numeric array that has a first axis."""
     if hasattr(value, "tocsr"):
         raise _sparse(where, "toarray()", "tocsr()", "m.indices", "m.data", "m.indptr")
+    if hasattr(value, "loader_class"):
+        raise TypeError(
+            f"{where} is a {type(value).__name__}, which is never all in memory, and so is no column. Give it whole to "
+            "a TensorLoader or as a split, and several as Splits. To hold rows out, put them in files of their own."
+        )
     refuse_masked(value, where)
     if not isinstance(value, Tensor | np.ndarray):
         raise TypeError(
