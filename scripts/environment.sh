@@ -22,11 +22,13 @@ prepare() {
         check_python "${PYTHON:-python3}"
         "${PYTHON:-python3}" -m venv "$venv"
     fi
+    # Python compiles and keeps what it imports. pip would spend a minute on all the rest.
+    unset PYTHONDONTWRITEBYTECODE
     stamp="$venv/installed-${1:-base}"
     wanted="$(cat "$root/pyproject.toml" "$root/constraints.txt" "$root/src/batchloom/columns/kernel.c" | cksum)"
     if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
         echo "Installing batchloom into $venv. This takes a few minutes, once." >&2
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
             --constraint "$root/constraints.txt" --editable "$root${1:+[$1]}" "${@:3}" >&2
         echo "$wanted" > "$stamp"
     fi

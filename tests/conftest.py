@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,10 @@ def pytest_configure():
     # Tests run side by side, and some start processes of their own.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch, Lightning and transformers have imported
 
 
 def pytest_runtest_setup(item):
