@@ -34,3 +34,8 @@ prepare() {
     fi
     export PATH="$venv/bin:$PATH"
 }
+
+run_tests() {
+    cd "$root"
+    OMP_NUM_THREADS=1 exec python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+}

@@ -14,6 +14,7 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 import batchloom
+from batchloom._urls import is_url
 from batchloom.cli.console import no_such_setting
 from batchloom.cli.overrides import chosen, overridden
 from batchloom.cli.stored import SHARDS
@@ -133,10 +134,6 @@ def _absolute(paths: Any) -> Any:
     if isinstance(paths, list):
         return list(map(_absolute, paths))
     return paths if paths is None or is_url(paths) else to_absolute_path(os.path.expanduser(str(paths)))
-
-
-def is_url(path: Any) -> bool:
-    return "://" in str(path)
 
 
 def is_path(name: str) -> bool:

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from torch import OutOfMemoryError
 
 from batchloom._checks import OptionError
-from batchloom._secrets import without_secrets
+from batchloom._urls import without_secrets
 
 # Warnings whose advice is for Python code, which the user of a command cannot change.
 _FOR_PROGRAMMERS = (

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from batchloom import SeedEachStep, SyntheticGraphs, TableSource
 from batchloom._checks import integer
 from batchloom._files import write_metrics
-from batchloom._secrets import without_secrets
+from batchloom._urls import without_secrets
 from batchloom.cli import restart
 from batchloom.cli.build import (
     REFERENCE,

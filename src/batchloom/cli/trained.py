@@ -11,6 +11,7 @@ from lightning import LightningDataModule, LightningModule, Trainer
 
 from batchloom import Flat, Group, LengthBuckets, Pad, ReferenceTask, SourceDataModule, StandardBatches
 from batchloom._checks import optional_integer
+from batchloom._urls import is_url
 from batchloom.cli.build import (
     REFERENCE,
     Factory,
@@ -19,7 +20,6 @@ from batchloom.cli.build import (
     build_source,
     find_model,
     is_path,
-    is_url,
     progress_bars,
 )
 from batchloom.cli.console import say

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from batchloom._checks import warn
-from batchloom._secrets import without_secrets
 from batchloom._spans import offsets_of, positions
+from batchloom._urls import is_url, without_secrets
 from batchloom.loaders.parquet import File, common_schema, find_files, naming
 
 VERSION = 1  # of the way that windows are formed, and of the cache's files
@@ -210,7 +210,7 @@ def _is_number(kind: pa.DataType) -> bool:
 def _folder(cache: Any) -> Path | None:
     if cache is None:
         return None
-    if not isinstance(cache, str | os.PathLike) or "://" in str(cache) or Path(cache).is_file():
+    if not isinstance(cache, str | os.PathLike) or is_url(cache) or Path(cache).is_file():
         raise ValueError(f"cache is {without_secrets(cache)!r}. Give a folder on a disk.")
     return Path(cache).expanduser().absolute()
 

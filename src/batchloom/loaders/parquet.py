@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchloom._checks import warn
-from batchloom._secrets import hiding_secrets, without_secrets
 from batchloom._spans import offsets_of
+from batchloom._urls import hiding_secrets, is_url, without_secrets
 
 _MAGIC = b"PAR1"
 _ENDING = re.compile(r"\.(parquet|parq|pq)(\.(gzip|snappy|zstd))?$", re.IGNORECASE)
@@ -190,7 +190,7 @@ def find_files(urls: Sequence[str], storage_options: dict[str, Any]) -> list[Fil
         with naming(name := without_secrets(url)), hiding_secrets():
             found, splits = _listed(url, storage_options)
         if not found:
-            refused = " A server that refuses access may look the same." if "://" in url else ""
+            refused = " A server that refuses access may look the same." if is_url(url) else ""
             raise ValueError(
                 f"No Parquet file was found at {name}. Give a file, a folder of .parquet files, or a glob.{refused}"
             )

@@ -153,13 +153,10 @@ class ShardLoader(TensorLoader):
 
     def batches(self, plan: Plan, place: Place, cleanup: ExitStack) -> Iterable[Any]:
         """A budget is checked after the transform, which may be what makes the tokens."""
-        batches, plans, tickets = (
-            iter(super().batches(plan, place, cleanup)),
-            self.sampler.planner.plans,
-            tickets_of(plan),
-        )
+        batches = iter(super().batches(plan, place, cleanup))
         if self._strategy.budget is None:
             return batches
+        plans, tickets = self.sampler.planner.plans, tickets_of(plan)
         parts = (plans.redeem(window, place.epoch, tickets[run]) for window, run in plans.runs(tickets))
         return chain.from_iterable(
             self.within_budget(islice(batches, len(part)), part, planner.keys, lambda: self._last_seen)

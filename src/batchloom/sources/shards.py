@@ -58,10 +58,8 @@ class ShardSource(Source):
         given = zip(SPLITS, (path, val_path, test_path, predict_path), strict=True)
         self._paths: dict[str, Any] = {split: each for split, each in given if each is not None or split == "train"}
         self._target, self._task = one_name("target", target), optional_task(task)
-        self._columns, self._lengths = (
-            None if columns is None else names("columns", columns),
-            one_name("lengths", lengths),
-        )
+        self._columns = None if columns is None else names("columns", columns)
+        self._lengths = one_name("lengths", lengths)
         self._options: dict[str, Any] = {"window_mb": window_mb, "cache": cache, "storage_options": storage_options}
         self._state: dict[str, Any] = {"version": STATE_VERSION, "roles": {"target": self._target}, "task": self._task}
         self._splits: dict[str, Shards] = {}

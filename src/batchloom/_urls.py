@@ -1,4 +1,4 @@
-"""Keeps the secrets that a URL may hold out of messages and records."""
+"""Tells URLs from paths, and keeps the secrets that they may hold out of messages and records."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,10 @@ from typing import Any
 # Elsewhere than on the web, a name alone before the @ may be a container, and a ? is part of a glob.
 _LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^/\s?]*@|(?<=://)[^/\s:]*:[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^?\n]*)\?\S*")
+
+
+def is_url(path: Any) -> bool:
+    return "://" in str(path)
 
 
 def without_secrets(value: Any) -> Any:
